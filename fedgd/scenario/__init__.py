@@ -1,0 +1,44 @@
+"""A scenario: one frozen, validated value that says everything about a run."""
+
+from pathlib import Path
+from typing import Annotated, Literal, Self
+
+from pydantic import Field
+
+from fedgd.scenario.data import Data
+from fedgd.scenario.deployment import Deployment
+from fedgd.scenario.noise import Noise, Privacy
+from fedgd.scenario.section import Count, Section, Whole
+from fedgd.scenario.training import Clients, Model, Server
+
+__all__ = ["Clients", "Data", "Deployment", "Model", "Noise", "Privacy", "Scenario", "Server"]
+
+MAX_ROUNDS = 1_000_000
+MAX_REPEATS = 100_000
+
+
+class Scenario(Section):
+    title: str | None = None
+    """One line for `fedgd list` and the report."""
+    rounds: Literal["auto"] | Annotated[Count, Field(le=MAX_ROUNDS)] = 300
+    """How many rounds to run. "auto" chooses from the privacy budget."""
+    repeats: Annotated[Count, Field(le=MAX_REPEATS)] | None = None
+    """Independent runs on the same data and start. Left out: 10 if a verdict needs them, else 1."""
+    seed: Annotated[Whole, Field(lt=2**63)] | None = None
+    """Fixes every draw. Left out: fresh entropy, which a private run needs and never stores."""
+    device: Annotated[str, Field(pattern=r"^(cpu|cuda(:\d+)?)$")] = "cpu"
+    """Where clients compute: "cpu" or "cuda"."""
+    observe_every: Whole | None = None
+    """Rounds between looks at the true loss; 0: at the end only. Left out: chosen by their cost."""
+
+    data: Data
+    clients: Clients = Clients()
+    model: Model = Model()
+    noise: Noise | None = None
+    privacy: Privacy | None = None
+    server: Server = Server()
+    deployment: Deployment = Deployment()
+
+    def anchored(self, folder: Path) -> Self:
+        tables = {key: value.anchored(folder) for key, value in self if isinstance(value, Section)}
+        return self.model_copy(update=tables)

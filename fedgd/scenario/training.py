@@ -1,0 +1,77 @@
+"""The [clients], [model] and [server] tables: who computes what, and how the server steps."""
+
+from typing import Literal, Self
+
+from pydantic import model_validator
+
+from fedgd.scenario.section import Count, NonNegative, Positive, PositiveOrInfinite, Section, Share
+
+ScheduleName = Literal["constant", "1/sqrt(t)", "1/t", "2/(t+1)"]
+
+
+class Clients(Section):
+    count: Count | None = None
+    """How many clients the rows are dealt to. Left out: those that the data name, or else 10."""
+    partition: Literal["iid", "dirichlet", "shards", "quantity"] = "iid"
+    """How rows are dealt. No row is dropped and no client is left empty."""
+    alpha: Positive = 0.5
+    """The concentration of "dirichlet" (labels) and "quantity" (sizes). Smaller is more uneven."""
+    shards: Count = 2
+    """How many runs of label-sorted rows each client gets under "shards"."""
+    weights: Literal["rows", "equal"] | None = None
+    """Each client's share of the objective. Left out: "rows"; "equal" under client privacy."""
+    per_round: Count | None = None
+    """Clients in a round: the mean number under "poisson". Left out: everyone."""
+    sampling: Literal["poisson", "fixed"] = "poisson"
+    """Whether each client joins by its own coin, or exactly `per_round` are drawn."""
+    dropout: Share = 0.0
+    """The chance that a sampled client sends nothing."""
+    batch: Count | None = None
+    """Rows in a client's batch. Left out, or more than a client has: all its rows."""
+    batching: Literal["fixed", "replacement", "poisson"] | None = None
+    """How a batch is drawn. Left out: "fixed" (no replacement); "poisson" under record privacy."""
+    local_steps: Count = 1
+    """Steps that a client takes before it answers. More than one is FedAvg."""
+    local_epochs: Count | None = None
+    """Passes over a client's rows before it answers, in place of `local_steps`."""
+    local_step_size: Positive | None = None
+    """The size of a local step."""
+    proximal: NonNegative = 0.0
+    """FedProx's coefficient: local steps also descend (proximal/2)‖w − the server's w‖²."""
+
+    @property
+    def trains_locally(self) -> bool:
+        """Whether a message is the change made by local steps, not a gradient."""
+        return self.local_steps > 1 or self.local_epochs is not None
+
+    @model_validator(mode="after")
+    def _check_local_steps(self) -> Self:
+        if self.local_steps > 1 and self.local_epochs is not None:
+            raise ValueError("give local_steps or local_epochs, not both")
+        if self.trains_locally and self.local_step_size is None:
+            raise ValueError("local steps need clients.local_step_size, such as 0.1")
+        return self
+
+
+class Model(Section):
+    name: str | None = None
+    """A loss (least-squares, logistic, softmax, hinge, huber, sigmoid). Left out: by the target."""
+    l2: NonNegative = 0.0
+    """λ in the penalty (λ/2)‖w‖², which includes the intercept."""
+    intercept: bool | None = None
+    """Whether a linear model has an intercept. Left out: yes, except on the quadratic."""
+    threshold: Positive = 1.0
+    """Where Huber's loss turns from quadratic to linear."""
+
+
+class Server(Section):
+    optimizer: Literal["gd", "momentum", "adam"] = "gd"
+    """How the server turns the aggregate into a step. Only "gd" has a bound."""
+    momentum: Share = 0.9
+    """The decay of the running mean under "momentum" and "adam"."""
+    step: Literal["auto", "1/M", "1/(2M)"] | Positive = "auto"
+    """The first step size η. "auto" takes the rule of the best bound that applies."""
+    schedule: ScheduleName | None = None
+    """The factor on η in round t. Left out: that of the best bound, or "constant"."""
+    radius: Literal["auto"] | PositiveOrInfinite = "auto"
+    """Project onto this ball; inf is none. "auto" has a ball only where a bound needs one."""
