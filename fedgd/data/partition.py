@@ -65,7 +65,7 @@ def deal(y: NDArray[Any], classes: int | None, clients: Clients, seed: int) -> I
 def _apportion(total: int, shares: NDArray[np.float64]) -> Indices:
     """Whole numbers that sum to `total`, each within 1 of its share."""
     ends = np.cumsum(shares)
-    return np.diff(np.rint(ends / ends[-1] * total), prepend=0).astype(np.int64)
+    return np.asarray(np.diff(np.rint(ends / ends[-1] * total), prepend=0), np.int64)
 
 
 def _by_label(totals: Indices, count: int, alpha: float, rng: np.random.Generator) -> Indices:
