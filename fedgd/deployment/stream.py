@@ -1,0 +1,276 @@
+"""A Grid that carries Messages over one long-lived TLS stream for each node.
+
+Flower's own transport starts a process for every message and polls for replies, which takes
+seconds. Here Flower carries one message a node: an invitation with the stream's port, its
+certificate and a secret token. So only nodes that Flower has admitted can open a stream, and a
+node whose stream breaks is simply invited again.
+"""
+
+import itertools
+import logging
+import secrets
+import threading
+from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from queue import SimpleQueue
+from typing import Any
+
+import grpc
+from flwr.app import ConfigRecord, Error, Message, Metadata, RecordDict
+from flwr.serverapp import Grid
+
+from fedgd.deployment import wire
+from fedgd.deployment.keys import server_identity
+from fedgd.errors import FedgdError
+
+log = logging.getLogger(__name__)
+
+NODE_UNAVAILABLE = 5
+"""Flower's error code for a node that cannot be reached."""
+MAX_NODES = 1000
+INVITATION_SECONDS = 365 * 86400.0
+"""An invitation is answered only when its stream ends, so it has to outlive the run."""
+LOOK_SECONDS = 0.5
+
+
+@dataclass(frozen=True)
+class _Request:
+    id: str
+    metadata: Metadata
+    frame: bytes
+
+
+@dataclass(eq=False)
+class _Stream:
+    node: int
+    outbox: SimpleQueue[_Request | None] = field(default_factory=SimpleQueue)
+    unanswered: dict[str, _Request] = field(default_factory=dict)
+    overdue: bool = False
+    """It missed a deadline, and is left out until it answers."""
+
+
+class StreamGrid(Grid):
+    """`flower`'s nodes, as far as they have a stream open. Made by `streamed`."""
+
+    def __init__(self, flower: Grid, reply_bytes: int) -> None:
+        self.flower = flower
+        self.reply_bytes = reply_bytes
+        self.names: dict[int, str] = {}
+        self._tokens: dict[str, int] = {}
+        self._streams: dict[int, _Stream] = {}
+        self._replies: dict[str, Message | None] = {}
+        """For each request that someone still waits for: its reply, once there is one."""
+        self._ids = itertools.count(1)
+        self._changed = threading.Condition()
+        self._closing = threading.Event()
+
+    def set_run(self, run: Any) -> None:
+        self.flower.set_run(run)
+
+    @property
+    def run(self) -> Any:
+        return self.flower.run
+
+    def create_message(
+        self,
+        content: RecordDict,
+        message_type: str,
+        dst_node_id: int,
+        group_id: str,
+        ttl: float | None = None,
+    ) -> Message:
+        return Message(content, dst_node_id, message_type, ttl=ttl, group_id=group_id)
+
+    def get_node_ids(self) -> list[int]:
+        with self._changed:
+            return [node for node, stream in self._streams.items() if not stream.overdue]
+
+    def push_messages(self, messages: Iterable[Message]) -> list[str]:
+        ids = []
+        for message in messages:
+            ids.append(str(next(self._ids)))
+            request = _Request(ids[-1], message.metadata, wire.encode(message, ids[-1]))
+            with self._changed:
+                stream = self._streams.get(message.metadata.dst_node_id)
+                if stream is None or stream.overdue:
+                    self._replies[request.id] = _failure(request, "it is not connected")
+                else:
+                    self._replies[request.id] = None
+                    stream.unanswered[request.id] = request
+                    stream.outbox.put(request)
+        return ids
+
+    def pull_messages(self, message_ids: Iterable[str]) -> list[Message]:
+        with self._changed:
+            ready = {id: reply for id in message_ids if (reply := self._replies.get(id))}
+            for id in ready:
+                del self._replies[id]
+        return list(ready.values())
+
+    def send_and_receive(
+        self, messages: Iterable[Message], *, timeout: float | None = None
+    ) -> list[Message]:
+        """The replies that came in time, in the order of `messages`. Later ones are dropped."""
+        ids = self.push_messages(messages)
+        with self._changed:
+            self._changed.wait_for(lambda: all(self._replies[id] for id in ids), timeout)
+            replies = {id: self._replies.pop(id) for id in ids}
+            for stream in self._streams.values():
+                stream.overdue |= not replies.keys().isdisjoint(stream.unanswered)
+        return [reply for reply in replies.values() if reply]
+
+    def serve(self, frames: Iterator[bytes], call: grpc.ServicerContext) -> Iterator[bytes]:
+        """One node's stream, on a thread of its own: a request out, its reply in, and again."""
+        token = dict(call.invocation_metadata()).get(wire.TOKEN_HEADER)
+        with self._changed:
+            node = self._tokens.pop(str(token), None)
+            if node is None or self._closing.is_set():
+                call.abort(grpc.StatusCode.UNAUTHENTICATED, "this node has no invitation")
+            if node in self._streams:
+                self._end(self._streams[node])
+            stream = self._streams[node] = _Stream(node)
+            if not call.add_callback(lambda: self._end(stream)):
+                self._end(stream)
+        for request in iter(stream.outbox.get, None):
+            yield request.frame
+            reply = self._reply_to(request, frames)
+            with self._changed:
+                stream.unanswered.pop(request.id, None)
+                stream.overdue &= bool(stream.unanswered)
+                if request.id not in self._replies:
+                    self._note(node, "its reply came late and was dropped")
+                self._deliver(request, reply)
+
+    def _reply_to(self, request: _Request, frames: Iterator[bytes]) -> Message:
+        try:
+            for frame in frames:
+                reply = wire.decode(frame)
+                if reply.metadata.reply_to_message_id == request.id:
+                    return _reply(request, reply.content if reply.has_content() else reply.error)
+                self._note(request.metadata.dst_node_id, "a repeated reply was dropped")
+        except wire.FrameError as error:
+            return _failure(request, f"its reply is malformed: {error}")
+        except grpc.RpcError:
+            pass
+        return self._cut_off(request)
+
+    def _cut_off(self, request: _Request) -> Message:
+        # gRPC ends the stream of an oversized frame before reading it, and does not say so here.
+        reason = f"its stream broke, or its reply was over the limit of {self.reply_bytes:,} bytes"
+        return _failure(request, reason)
+
+    def _deliver(self, request: _Request, reply: Message) -> None:
+        if self._replies.get(request.id, reply) is None:
+            self._replies[request.id] = reply
+            self._changed.notify_all()
+
+    def _end(self, stream: _Stream) -> None:
+        with self._changed:
+            if self._streams.get(stream.node) is stream:
+                del self._streams[stream.node]
+            for request in stream.unanswered.values():
+                self._deliver(request, self._cut_off(request))
+            stream.outbox.put(None)
+
+    def _note(self, node: int, event: str) -> None:
+        log.warning("Node %s: %s", self.names.get(node) or node, event)
+
+    def keep_inviting(self, offer: dict[str, str | int]) -> None:
+        """Until `close`, see that every node that Flower has online holds an invitation."""
+        held: dict[str, tuple[int, str]] = {}
+        while True:
+            for id, (node, _) in list(held.items()):
+                if node not in self._streams and self._is_answered(id, node):
+                    del held[id]
+            for info in self.flower.get_nodes():
+                self.names[info.node_id] = info.name
+                # A node that restarted has lost its invitation, and shows a later activation.
+                life = (info.node_id, info.last_activated_at)
+                if life not in held.values() and info.node_id not in self._streams:
+                    for id in self.flower.push_messages([self._invitation(info.node_id, offer)]):
+                        held[id] = life
+            if self._closing.wait(LOOK_SECONDS):
+                return
+
+    def _is_answered(self, invitation: str, node: int) -> bool:
+        try:
+            answers = list(self.flower.pull_messages([invitation]))
+        except ValueError:
+            self._note(node, "its answer to the invitation is malformed")
+            return True
+        for answer in answers:
+            if answer.has_error():
+                self._note(node, ascii(answer.error.reason)[1:-1][:300])
+        return bool(answers)
+
+    def _invitation(self, node: int, offer: dict[str, str | int]) -> Message:
+        token = secrets.token_urlsafe(32)
+        with self._changed:
+            self._tokens[token] = node
+        content = RecordDict({"stream": ConfigRecord({**offer, "token": token})})
+        return Message(content, node, wire.INVITATION, ttl=INVITATION_SECONDS)
+
+    def close(self) -> None:
+        with self._changed:
+            self._closing.set()
+            for stream in list(self._streams.values()):
+                self._end(stream)
+
+
+@contextmanager
+def streamed(
+    flower: Grid, reply_bytes: int, listen: str = "127.0.0.1", port: int = 0
+) -> Iterator[StreamGrid]:
+    """`flower`'s nodes over streams. Their ClientApp must have passed `accept_streams`.
+
+    A reply of more than `reply_bytes` is refused unread. Port 0 takes any free one.
+    """
+    grid = StreamGrid(flower, min(reply_bytes, wire.MAX_FRAME_BYTES))
+    identity = server_identity([wire.CERTIFIED_NAME])
+    handler: grpc.RpcMethodHandler[bytes, bytes] = grpc.stream_stream_rpc_method_handler(grid.serve)
+    options = (
+        *wire.KEEPALIVE,
+        ("grpc.max_receive_message_length", grid.reply_bytes),
+        ("grpc.so_reuseport", 0),  # or two runs would share a port, and each other's nodes
+    )
+    with ThreadPoolExecutor(MAX_NODES + 24) as threads:
+        service = grpc.method_handlers_generic_handler(wire.SERVICE, {wire.METHOD: handler})
+        server = grpc.server(threads, [service], options=options)
+        credentials = grpc.ssl_server_credentials([(identity.private, identity.public)])
+        try:
+            port = server.add_secure_port(f"{listen}:{port}", credentials)
+        except RuntimeError:
+            raise FedgdError(f"The stream's port {port} is in use. Is another run on?") from None
+        server.start()
+        offer = {"host": listen, "port": port, "certificate": identity.public.decode()}
+        inviter = threading.Thread(target=grid.keep_inviting, args=(offer,), daemon=True)
+        inviter.start()
+        try:
+            yield grid
+        finally:
+            grid.close()
+            server.stop(grace=1).wait()
+            inviter.join(timeout=5)
+
+
+def _reply(request: _Request, payload: RecordDict | Error) -> Message:
+    """Sender and round are taken from the request, so that a node can pose as no other."""
+    asked = request.metadata
+    metadata = Metadata(
+        run_id=asked.run_id,
+        message_id="",
+        src_node_id=asked.dst_node_id,
+        dst_node_id=asked.src_node_id,
+        reply_to_message_id=request.id,
+        group_id=asked.group_id,
+        created_at=asked.created_at,
+        ttl=asked.ttl,
+        message_type=asked.message_type,
+    )
+    return wire.message(metadata, payload)
+
+
+def _failure(request: _Request, reason: str) -> Message:
+    return _reply(request, Error(NODE_UNAVAILABLE, reason))

@@ -1,0 +1,51 @@
+"""What both ends of the stream agree on. A frame is one Flower Message as Flower's protobuf.
+
+Flower does not list the functions imported here as public, so no other module uses them.
+"""
+
+from flwr.app import Error, Message, Metadata, RecordDict
+from flwr.app.message import make_message
+from flwr.common.serde import message_from_proto, message_to_proto
+from flwr.proto.message_pb2 import Message as Frame
+
+from fedgd.errors import FedgdError
+
+SERVICE, METHOD = "fedgd.Stream", "Serve"
+INVITATION = "query.stream"
+"""The type of the Flower message that tells a node how to open its stream."""
+CERTIFIED_NAME = "stream.fedgd.invalid"
+"""The name in the stream's certificate, which comes with the invitation and suits any address."""
+TOKEN_HEADER = "fedgd-token"
+MAX_FRAME_BYTES = 2**31 - 1
+
+KEEPALIVE = (
+    # A frozen or cut-off peer is noticed within 20 s, even while nothing is being sent.
+    ("grpc.keepalive_time_ms", 5_000),
+    ("grpc.keepalive_timeout_ms", 15_000),
+    ("grpc.http2.ping_timeout_ms", 15_000),
+    ("grpc.http2.max_pings_without_data", 0),
+    ("grpc.http2.min_ping_interval_without_data_ms", 1_000),
+)
+
+
+class FrameError(FedgdError):
+    """The bytes are not a Flower Message."""
+
+
+def encode(message: Message, message_id: str = "") -> bytes:
+    frame = message_to_proto(message)
+    frame.metadata.message_id = message_id
+    return bytes(frame.SerializeToString())
+
+
+def decode(frame: bytes) -> Message:
+    try:
+        return message_from_proto(Frame.FromString(frame))
+    except Exception as error:  # Flower's records raise all kinds on bad fields
+        raise FrameError("it is not a Flower message") from error
+
+
+def message(metadata: Metadata, payload: RecordDict | Error) -> Message:
+    if isinstance(payload, Error):
+        return make_message(metadata, error=payload)
+    return make_message(metadata, content=payload)

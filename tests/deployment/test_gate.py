@@ -1,0 +1,61 @@
+import asyncio
+
+import httpx
+import pytest
+
+from fedgd.deployment.gate import MAX_BODY_BYTES, gate
+
+
+def through_gate(method, path, body=b"", superlink=None):
+    """The gate's response, and the requests that reached a stand-in SuperLink."""
+    reached = []
+
+    def record(request):
+        reached.append(request)
+        return httpx.Response(201, content=b"reply", headers={"x-version": "1"})
+
+    async def call():
+        behind = httpx.MockTransport(superlink or record)
+        app = gate(httpx.AsyncClient(transport=behind, base_url="https://superlink.test"))
+        transport = httpx.ASGITransport(app)
+        async with httpx.AsyncClient(transport=transport, base_url="https://gate.test") as node:
+            return await node.request(method, path, content=body, headers={"signature": "s"})
+
+    return asyncio.run(call()), reached
+
+
+def test_a_fleet_call_passes_with_its_body_and_headers():
+    response, (request,) = through_gate("POST", "/v1/fleet/pull-messages?x=1", b"body")
+    assert str(request.url) == "https://superlink.test/v1/fleet/pull-messages"
+    assert (request.content, request.headers["signature"]) == (b"body", "s")
+    assert (response.status_code, response.content) == (201, b"reply")
+    assert response.headers["x-version"] == "1"
+
+
+@pytest.mark.parametrize(
+    "path",
+    [
+        "/v1/control/start-run",
+        "/v1/runtime/acquire-task",
+        "/docs",
+        "/v1/fleet/%2e%2e/control/start-run",
+        "/v1/fleet/..%2fcontrol%2fstart-run",
+        "/v1/fleet/%252e%252e%252fcontrol",
+        "/v1/fleet/%2e%2e",
+    ],
+)
+def test_nothing_else_reaches_the_superlink(path):
+    response, reached = through_gate("POST", path)
+    assert (response.status_code, reached) == (404, [])
+
+
+def test_an_oversized_body_is_not_passed_on():
+    response, reached = through_gate("POST", "/v1/fleet/push-object", bytes(MAX_BODY_BYTES + 1))
+    assert (response.status_code, reached) == (413, [])
+
+
+def test_a_superlink_that_is_down_gets_a_status_that_nodes_retry():
+    def down(request):
+        raise httpx.ConnectError("refused")
+
+    assert through_gate("POST", "/v1/fleet/get-run", superlink=down)[0].status_code == 502

@@ -1,0 +1,212 @@
+"""The stream over real TLS on loopback, with threads standing in for Flower's runtime."""
+
+import itertools
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from queue import SimpleQueue
+from types import SimpleNamespace
+
+import grpc
+import numpy as np
+import pytest
+from flwr.app import ArrayRecord, Context, Message, RecordDict
+from flwr.clientapp import ClientApp
+from flwr.supercore.task_identity import TaskIdentity
+
+from fedgd.deployment import stream, wire
+from fedgd.deployment.stream import streamed
+from fedgd.deployment.stream_node import accept_streams
+from fedgd.errors import FedgdError
+
+
+class Flower:
+    """Hands each message to `app` on a thread. With no app, it only keeps the invitations."""
+
+    def __init__(self, app, nodes):
+        self.app, self.nodes = app, nodes
+        self.invitations = SimpleQueue()
+        self.answers, self.ids, self.threads = {}, itertools.count(), ThreadPoolExecutor(8)
+
+    def get_nodes(self):
+        return [SimpleNamespace(node_id=n, name=f"n{n}", last_activated_at="") for n in self.nodes]
+
+    def push_messages(self, messages):
+        (message,), id = messages, str(next(self.ids))
+        self.invitations.put(message.content["stream"])
+        if self.app:
+            context = Context(1, message.metadata.dst_node_id, {}, RecordDict(), {})
+            self.answers[id] = self.threads.submit(self.app, message, context)
+        return [id]
+
+    def pull_messages(self, ids):
+        return [
+            self.answers[i].result() for i in ids if i in self.answers and self.answers[i].done()
+        ]
+
+
+@pytest.fixture(autouse=True)
+def _server_identity(monkeypatch):
+    for name in ("_run_id", "_node_id", "_task_id"):
+        monkeypatch.setattr(TaskIdentity, name, 1)
+    monkeypatch.setattr(stream, "LOOK_SECONDS", 0.02)
+
+
+def until(condition):
+    deadline = time.monotonic() + 60
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.005)
+
+
+def request(node, values=(1.0, 2.0)):
+    return Message(RecordDict({"w": ArrayRecord([np.array(values)])}), node, "train", group_id="7")
+
+
+def values(reply):
+    return reply.content["w"].to_numpy_ndarrays()[0].tolist()
+
+
+@contextmanager
+def serving(compute, nodes=(11, 12), reply_bytes=10_000):
+    app = ClientApp()
+
+    @app.train()
+    def train(message, context):
+        result = compute(np.array(values(message)), context.node_id)
+        return Message(RecordDict({"w": ArrayRecord([result])}), reply_to=message)
+
+    flower = Flower(accept_streams(app), nodes)
+    with flower.threads, streamed(flower, reply_bytes) as grid:
+        until(lambda: len(grid.get_node_ids()) == len(nodes))
+        yield grid
+
+
+@contextmanager
+def by_hand(offer, token=None, certificate=None):
+    """A node's end that the test drives: the frames that come in, and a queue to send by."""
+    credentials = grpc.ssl_channel_credentials(certificate or offer["certificate"].encode())
+    options = [("grpc.ssl_target_name_override", wire.CERTIFIED_NAME)]
+    outbox = SimpleQueue()
+    with grpc.secure_channel(f"127.0.0.1:{offer['port']}", credentials, options) as channel:
+        call = channel.stream_stream(f"/{wire.SERVICE}/{wire.METHOD}")
+        metadata = [(wire.TOKEN_HEADER, offer["token"] if token is None else token)]
+        frames = call(iter(outbox.get, None), metadata=metadata, timeout=60)
+        try:
+            yield frames, outbox
+        finally:
+            outbox.put(None)
+
+
+def test_replies_come_from_the_right_nodes_in_the_order_asked():
+    with serving(lambda w, node: w * node) as grid:
+        for _ in range(20):
+            replies = grid.send_and_receive([request(12), request(11)], timeout=60)
+            assert [values(reply) for reply in replies] == [[12, 24], [11, 22]]
+            assert [reply.metadata.src_node_id for reply in replies] == [12, 11]
+            assert {reply.metadata.group_id for reply in replies} == {"7"}
+
+
+def test_a_slow_node_costs_one_timeout_and_its_late_reply_is_dropped(caplog):
+    thaw = threading.Event()
+
+    def compute(w, node):
+        assert node == 11 or thaw.wait(60)
+        return w
+
+    with serving(compute) as grid:
+        assert grid.send_and_receive([request(12, [1.0])], timeout=0.05) == []
+        assert grid.get_node_ids() == [11]
+        absent, present = grid.send_and_receive([request(12, [2.0]), request(11, [2.0])])
+        assert absent.has_error()
+        assert values(present) == [2.0]
+        thaw.set()
+        until(lambda: 12 in grid.get_node_ids())
+        (reply,) = grid.send_and_receive([request(12, [3.0])])
+    assert values(reply) == [3.0]
+    assert "Node n12: its reply came late" in caplog.text
+
+
+def test_an_oversized_reply_is_refused_and_the_node_is_invited_again():
+    with serving(lambda w, node: np.zeros(int(w[0])), nodes=[11]) as grid:
+        (reply,) = grid.send_and_receive([request(11, [5000.0])])
+        assert "over the limit of 10,000 bytes" in reply.error.reason
+        until(lambda: all(r.has_content() for r in grid.send_and_receive([request(11, [3.0])])))
+
+
+def test_an_exceptions_text_stays_on_the_node():
+    def compute(w, node):
+        raise ValueError("patient 17 weighs 93 kg")
+
+    with serving(compute, nodes=[11]) as grid:
+        (reply,) = grid.send_and_receive([request(11)])
+    assert reply.error.reason == "it raised ValueError"
+
+
+def test_only_an_unused_invitation_opens_a_stream():
+    flower = Flower(None, [11])
+    with streamed(flower, 10_000) as grid:
+        offer = flower.invitations.get(timeout=60)
+        with by_hand(offer):
+            until(grid.get_node_ids)
+            for token in ("guess", "", offer["token"]):
+                with by_hand(offer, token) as (frames, _), pytest.raises(grpc.RpcError) as refusal:
+                    next(frames)
+                assert refusal.value.code() == grpc.StatusCode.UNAUTHENTICATED
+            assert grid.get_node_ids() == [11]
+
+
+def test_a_node_talks_only_to_the_server_whose_certificate_it_was_sent():
+    flower = Flower(None, [11])
+    other = stream.server_identity([wire.CERTIFIED_NAME]).public
+    with streamed(flower, 10_000) as grid:
+        offer = flower.invitations.get(timeout=60)
+        with (
+            by_hand(offer, certificate=other) as (frames, _),
+            pytest.raises(grpc.RpcError) as error,
+        ):
+            next(frames)
+        assert error.value.code() == grpc.StatusCode.UNAVAILABLE
+        assert grid.get_node_ids() == []
+
+
+def test_malformed_repeated_and_misattributed_replies(caplog):
+    flower = Flower(None, [11])
+    with streamed(flower, 10_000) as grid, by_hand(flower.invitations.get()) as (frames, outbox):
+        until(grid.get_node_ids)
+
+        def exchange(number, answer):
+            ids, replies = grid.push_messages([request(11, [number])]), []
+            for frame in answer(wire.decode(next(frames))):
+                outbox.put(frame)
+            until(lambda: replies.extend(grid.pull_messages(ids)) or replies)
+            return replies[0]
+
+        def echo_twice_as_another(asked):
+            asked.metadata.dst_node_id = 99
+            return [wire.encode(Message(asked.content, reply_to=asked))] * 2
+
+        assert "malformed" in exchange(1.0, lambda _: [b"\xff\x80pickle"]).error.reason
+        for number in (2.0, 3.0):
+            reply = exchange(number, echo_twice_as_another)
+            assert (values(reply), reply.metadata.src_node_id) == ([number], 11)
+    assert "Node n11: a repeated reply was dropped" in caplog.text
+
+
+def test_a_broken_stream_fails_its_request_without_waiting():
+    flower = Flower(None, [11])
+    with streamed(flower, 10_000) as grid, by_hand(flower.invitations.get()) as (frames, _):
+        until(grid.get_node_ids)
+        threading.Thread(target=lambda: (next(frames), frames.cancel())).start()
+        (reply,) = grid.send_and_receive([request(11)])
+        assert "stream broke" in reply.error.reason
+        until(lambda: not grid.get_node_ids())
+
+
+def test_two_runs_cannot_share_a_port():
+    flower = Flower(None, [11])
+    with streamed(flower, 10_000):
+        port = flower.invitations.get(timeout=60)["port"]
+        with pytest.raises(FedgdError, match="in use"), streamed(flower, 10_000, port=port):
+            pass
