@@ -9,7 +9,8 @@ from pathlib import Path
 
 import numpy as np
 
-from fedgd.data.table import Column, Source, Table, Words
+from fedgd.data.sources import Source
+from fedgd.data.table import Column, Table, Words
 from fedgd.errors import FedgdError
 
 Range = tuple[float, float]
@@ -89,9 +90,12 @@ def bundled(name: str) -> Source:
         x = np.loadtxt(folder / "diabetes_data_raw.csv.gz")
         target = np.loadtxt(folder / "diabetes_target.csv.gz")
         table = Table(name, {**dict(zip(_DIABETES, x.T, strict=True)), "target": target})
-        return Source(table, "target", {**_DIABETES, "target": (0, 350)}, credit=_CREDITS[name])
+        ranges = {**_DIABETES, "target": (0, 350)}
+        return Source(table, "target", ranges=ranges, credit=_CREDITS[name])
     file, header, ranges, labels = _CLASSIFIED[name]
     *features, classes = np.loadtxt(folder / file, delimiter=",", skiprows=header, unpack=True)
-    target = Words(classes.astype(np.int32), labels)
+    target = Words.indexed(classes, labels)
     table = Table(name, {**dict(zip(ranges, features, strict=True)), "target": target})
-    return Source(table, "target", dict(ranges), {"target": labels}, _CREDITS[name])
+    return Source(
+        table, "target", ranges=ranges, categories={"target": labels}, credit=_CREDITS[name]
+    )

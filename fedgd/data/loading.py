@@ -1,46 +1,155 @@
-"""The steps from a source to a federation."""
+"""The steps from a source to a federation: read, split, code, deal."""
+
+from dataclasses import replace
 
 import numpy as np
 
 from fedgd.data.bundled import bundled
-from fedgd.data.catalogue import BUILT_IN, built_in_name
+from fedgd.data.catalogue import built_in_name
+from fedgd.data.cells import listed_level, listing
+from fedgd.data.choosing import fitted_coding, public_coding
+from fedgd.data.coding import Coding
 from fedgd.data.federation import Facts, Federation, Rows
+from fedgd.data.notes import coding_notes, public_notes
 from fedgd.data.partition import client_names, deal, hold_out
 from fedgd.data.quadratic import quadratic
+from fedgd.data.sources import Part, Source, assemble, natural, read_source
+from fedgd.data.table import Indices, Mask, Words
 from fedgd.errors import InputError
 from fedgd.scenario import Scenario
 
+DEFAULT_TEST_FRACTION = 0.2
+
 
 def load(scenario: Scenario) -> Federation:
-    data, name = scenario.data, built_in_name(scenario.data.source)
-    if name is None:
-        raise InputError(f"data.source must be one of {', '.join(BUILT_IN)}")
+    name = built_in_name(scenario.data.source)
     if name == "quadratic":
         return quadratic(scenario)
-    source = bundled(name)
-    table = source.table
-    ranges = data.ranges if data.scale == "none" else {**source.ranges, **data.ranges}
-    labels = source.categories.get(source.target)
-    names = [column for column in table.columns if not (labels and column == source.target)]
-    low, high = np.array([ranges.get(column, (-np.inf, np.inf)) for column in names]).T
-    values = np.column_stack([table.numbers(column) for column in names]).clip(low, high)
-    if data.scale != "none":
-        values, low, high = 2 * (values - low) / (high - low) - 1, low * 0 - 1, high * 0 + 1
-    bounds = np.maximum(-low, high)
-    d = len(table.columns) - 1
-    x = values[:, :d]
-    y = table.words(source.target).codes.astype(np.int64) if labels else values[:, d]
-    row_norm, target_bound = float(np.linalg.norm(bounds[:d])), 1.0 if labels else bounds[d]
-    if data.scale == "unit-rows":
-        x, row_norm = x / np.linalg.norm(x, axis=1, keepdims=True), 1.0
-    fraction = 0.2 if data.test_fraction is None else data.test_fraction
-    test = hold_out(len(y), fraction, data.seed, None)
-    owners = deal(y[~test], len(labels) if labels else None, scenario.clients, data.seed)
-    train = np.flatnonzero(~test)[np.argsort(owners, kind="stable")]
-    if scenario.privacy is None:
-        row_norm = float(np.linalg.norm(x[train], axis=1).max())
-        target_bound = 1.0 if labels else np.abs(y[train]).max()
-    sizes = np.bincount(owners)
-    clients = client_names(len(sizes))
-    facts = Facts((d,), labels, row_norm, float(target_bound), clients, sizes, public=True)
-    return Federation(facts, Rows(x[train], y[train]), Rows(x[test], y[test]), credit=source.credit)
+    if name is None:
+        return federate(scenario, read_source(scenario.data, scenario.privacy is not None))
+    if scenario.data.test is not None:
+        raise InputError(f"{name} has no test file; use data.test_fraction")
+    whole = bundled(name)
+    data = scenario.data.model_copy(update={"target": scenario.data.target or whole.target})
+    source = assemble([Part(whole.table, None, False)], data)
+    ranges, categories = (
+        {k: v for k, v in whole.ranges.items() if k in source.table.columns},
+        {k: v for k, v in whole.categories.items() if k in source.table.columns},
+    )
+    source = replace(source, ranges=ranges, categories=categories, credit=whole.credit)
+    return federate(scenario, source)
+
+
+def federate(scenario: Scenario, source: Source, coding: Coding | None = None) -> Federation:
+    """Split, code and deal the rows. A `coding` that is given counts as public."""
+    data, is_private = scenario.data, scenario.privacy is not None
+    if coding is None and is_private:
+        coding = public_coding(scenario, source)
+    source, notes = labelled(scenario, source)
+    table, rows = source.table, len(source.table)
+
+    test = source.test
+    if test is None:
+        fraction = DEFAULT_TEST_FRACTION if data.test_fraction is None else data.test_fraction
+        holders = None if source.owners is None else _clients(source.owners, slice(None))[1]
+        test = hold_out(rows, fraction, data.seed, holders)
+    if test.all():
+        raise InputError(f"{table.name} has no training rows")
+    train, tested = np.flatnonzero(~test), np.flatnonzero(test)
+
+    is_fitted = coding is None
+    if coding is None:
+        coding, guesses = fitted_coding(scenario, source, ~test)
+        notes += guesses
+    y = coding.y(table, test)
+
+    test_clients = None
+    if source.owners is None:
+        classes = None if coding.labels is None else len(coding.labels)
+        owners = deal(y[train], classes, scenario.clients, data.seed)
+        clients = client_names(int(owners.max()) + 1)
+    else:
+        clients, holders = _clients(source.owners, ~test)
+        _check_named_clients(scenario, clients)
+        owners = holders[train]
+        if (holders[tested] >= 0).all():
+            test_clients = holders[tested]
+    order = np.concatenate([train[np.argsort(owners, kind="stable")], tested])
+    places = np.empty(rows, np.int64)
+    places[order] = np.arange(rows)
+    x, y, cut = coding.x(table, places), y[order], len(train)
+    training, testing = Rows(x[:cut], y[:cut]), Rows(x[cut:], y[cut:])
+
+    facts = facts_of(coding, clients, np.bincount(owners), source.credit is not None)
+    if is_fitted:
+        facts = _measured(facts, training, coding)
+        notes = [*table.notes, *notes, *coding_notes(scenario, source, coding, training, testing)]
+    else:
+        notes = public_notes(coding)
+    return Federation(
+        facts,
+        training,
+        testing,
+        test_clients,
+        coding.model_dump(mode="json"),
+        () if facts.public and not data.named else tuple(notes),
+        source.credit,
+    )
+
+
+def facts_of(coding: Coding, clients: tuple[str, ...], sizes: Indices, public: bool) -> Facts:
+    bounds = coding.row_norm, coding.target_bound
+    return Facts(coding.shape, coding.labels, *bounds, clients, sizes, public=public)
+
+
+def labelled(scenario: Scenario, source: Source) -> tuple[Source, list[str]]:
+    """Without the rows that have no target, if the scenario lets them go."""
+    table, name, data = source.table, source.target, scenario.data
+    column = table.column(name)
+    if isinstance(column, Words):
+        listed = {*map(listed_level, (*data.categories.get(name, ()), *(data.positive or ())))}
+        unlisted = np.array([level not in listed for level in column.levels()])
+        missing = (np.isnan(column.values) & unlisted)[column.codes]
+    else:
+        missing = np.isnan(table.numbers(name))
+    if not missing.any():
+        return source, []
+    first = int(missing.argmax())
+    if missing.all():
+        raise InputError(f"{table.name}: the target {name!r} has no values")
+    # Dropping a row changes a client's size, which a private run publishes.
+    if (data.unlabelled or ("drop" if scenario.privacy is None else "refuse")) == "refuse":
+        remedy = 'Fill it in, or drop such rows with data.unlabelled = "drop"'
+        raise table.error(first, name, f"the target is missing. {remedy}")
+    note = f"Dropped {missing.sum():,} row(s) with no {name!r}; the first: {table.place(first)}."
+    return source.take(np.flatnonzero(~missing)), [note]
+
+
+def _clients(owners: Words, train: Mask | slice) -> tuple[tuple[str, ...], Indices]:
+    """The clients that have training rows, by name, and each row's index among them, or −1."""
+    present = {word for word, n in zip(owners.words, owners.counts(train), strict=True) if n}
+    index = {name: i for i, name in enumerate(sorted(sorted(present), key=natural))}
+    return tuple(index), np.array([index.get(word, -1) for word in owners.words])[owners.codes]
+
+
+def _check_named_clients(scenario: Scenario, clients: tuple[str, ...]) -> None:
+    named = f"the data name {len(clients):,} client(s) with training rows ({listing(clients)})"
+    if scenario.clients.count not in (None, len(clients)):
+        raise InputError(f"clients.count is {scenario.clients.count:,}, but {named}; leave it out")
+    if scenario.clients.partition != "iid":
+        raise InputError(f"clients.partition has no rows to deal, since {named}; leave it out")
+
+
+def _measured(facts: Facts, train: Rows, coding: Coding) -> Facts:
+    """With the training rows' own extremes in place of the coding's bounds."""
+    if facts.labels is None:
+        facts = replace(facts, target_bound=float(np.abs(train.y).max()))
+    elif train.y.min() == train.y.max():
+        raise InputError(
+            f"every training row has the same class, {facts.labels[train.y[0]]!r}: nothing to learn"
+        )
+    if coding.unit_rows:
+        return facts
+    x = train.x.reshape(len(train), -1)
+    squares = np.einsum("ij,ij->i", x, x, dtype=np.float64)
+    return replace(facts, row_norm=float(np.sqrt(squares.max())))

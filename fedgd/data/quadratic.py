@@ -3,22 +3,17 @@
 import numpy as np
 
 from fedgd.data.federation import Facts, Federation, Rows
+from fedgd.data.memory import check_memory
 from fedgd.data.partition import DEFAULT_CLIENTS, client_names
 from fedgd.errors import InputError
 from fedgd.scenario import Scenario
-
-MAX_VALUES = 250_000_000
 
 
 def quadratic(scenario: Scenario) -> Federation:
     """Every client holds the d rows x_j = √(d·h_j)·e_j, y_j = x_jᵀw*, whose mean x xᵀ is H."""
     data, count = scenario.data, scenario.clients.count or DEFAULT_CLIENTS
     d = data.dimension
-    if count * d * d > MAX_VALUES:
-        raise InputError(
-            f"a quadratic of dimension {d:,} on {count:,} clients needs {8e-9 * count * d * d:,.0f}"
-            " GB; lower data.dimension or clients.count"
-        )
+    check_memory(8 * count * d * d, f"{count:,} copies of a quadratic of dimension {d:,}")
     if data.condition < 1:
         raise InputError("data.condition is the largest eigenvalue over the smallest: at least 1")
     if isinstance(data.start, tuple) and len(data.start) != d:

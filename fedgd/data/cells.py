@@ -1,0 +1,88 @@
+"""What the text of one cell means: a number, a missing value or a level."""
+
+import math
+import re
+import unicodedata
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+MISSING = ("", "?", "na", "n/a", "#n/a", "<na>", "nan", "null")
+"""How files say that there is no value, in any letter case."""
+
+_NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?", re.ASCII)
+_THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2}([ ,]\d{3})+(\.\d*)?", re.ASCII)
+_DECIMAL_COMMA = re.compile(r"[+-]?[\d. ]*,\d+([eE][+-]?\d+)?", re.ASCII)
+_AMBIGUOUS_COMMA = re.compile(r"[+-]?[1-9]\d{0,2},\d{3}", re.ASCII)
+_SWAPPED_MARKS = str.maketrans(",.", ".,")
+
+
+def spell(value: object) -> str:
+    """A value as text, with one spelling for 1 and 1.0."""
+    if isinstance(value, bool):
+        return str(value).lower()
+    if isinstance(value, float):
+        if math.isnan(value):
+            return ""
+        return str(int(value)) if value.is_integer() and abs(value) < 1e16 else repr(float(value))
+    return "" if value is None else unicodedata.normalize("NFC", str(value)).strip()
+
+
+def fold(name: str) -> str:
+    """The form in which two spellings of a name are compared."""
+    return " ".join(unicodedata.normalize("NFKC", name).casefold().split())
+
+
+def listing(names: Sequence[str], most: int = 8) -> str:
+    """The first few names, for a message."""
+    rest = f" and {len(names) - most:,} more" if len(names) > most else ""
+    return ", ".join(repr(name[:60]) for name in names[:most]) + rest
+
+
+def _plain(word: str) -> str:
+    return unicodedata.normalize("NFKC", word).replace("−", "-")
+
+
+@dataclass(frozen=True)
+class Notation:
+    """How one file writes numbers."""
+
+    decimal: str = "."
+    grouped: bool = False
+    """Whether the other mark may separate thousands. Only a scenario can say so."""
+
+    def value(self, word: str) -> float:
+        """The word's number: NaN if it is missing, and inf if it is not a finite number."""
+        if word.lower() in MISSING:
+            return math.nan
+        word = _plain(word)
+        if self.decimal == ",":
+            word = word.translate(_SWAPPED_MARKS)
+        if _THOUSANDS.fullmatch(word) and (self.grouped or "," not in word):
+            word = word.replace(",", "").replace(" ", "")
+        number = float(word) if _NUMBER.fullmatch(word) else math.inf
+        return number if math.isfinite(number) else math.inf
+
+
+POINT = Notation()
+
+
+def notation(declared: str | None, separator: str, sample: Iterable[str]) -> Notation:
+    """The scenario's decimal mark, or else a comma if some cell can only be read with one."""
+    if declared:
+        return Notation(declared, grouped=True)
+    commas = (word for word in sample if "," in word and _DECIMAL_COMMA.fullmatch(_plain(word)))
+    certain = any(separator == ";" or not _AMBIGUOUS_COMMA.fullmatch(word) for word in commas)
+    return Notation("," if certain else ".")
+
+
+def level(word: str, value: float) -> str:
+    """The name of a cell's category: 1, 01 and 1.0 are one, and so are "yes" and "yes."."""
+    if math.isfinite(value) and abs(value) < 2**53:
+        return spell(value)
+    return word.rstrip(". ") or word
+
+
+def listed_level(value: object) -> str:
+    """The name of a category that a scenario lists."""
+    word = spell(value)
+    return level(word, POINT.value(word))

@@ -1,0 +1,230 @@
+"""Choosing the coding: from what the scenario declares and, unless it is private, from the rows."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from fedgd.data import inference
+from fedgd.data.cells import listed_level, listing, spell
+from fedgd.data.coding import Category, Classes, Coding, Feature, Image, Number, match
+from fedgd.data.sources import Source
+from fedgd.data.table import Mask, Table, Words
+from fedgd.errors import InputError, nearest
+from fedgd.scenario import Scenario
+from fedgd.scenario.data import EVERY_COLUMN
+
+REGRESSION_LOSSES = ("least-squares", "huber")
+BINARY_LOSSES = ("logistic", "hinge", "sigmoid")
+_BYTE = (0.0, 255.0)
+
+
+class Declared:
+    """What a scenario, or a built-in data set, says of its columns without a look at any row."""
+
+    def __init__(self, scenario: Scenario, source: Source) -> None:
+        self.data, self.target = scenario.data, source.target
+        self.loss = scenario.model.name
+        self.scaled = self.data.scale != "none"
+        own = {*self.data.ranges, *self.data.categories}
+        ranges = source.ranges if self.scaled and EVERY_COLUMN not in own else {}
+        self.ranges = {k: v for k, v in ranges.items() if k not in self.data.categories}
+        self.ranges.update(self.data.ranges)
+        self.categories = {k: v for k, v in source.categories.items() if k not in own}
+        for name, values in self.data.categories.items():
+            if len({listed_level(value) for value in values}) < len(values):
+                raise InputError(f"data.categories lists a level of {name!r} twice")
+            self.categories[name] = tuple(map(spell, values))
+
+    @property
+    def features(self) -> list[str]:
+        """The columns that are declared by name, in the scenario's order."""
+        others = (EVERY_COLUMN, self.target, *self.data.roles)
+        return [name for name in (*self.ranges, *self.categories) if name not in others]
+
+    def number(self, name: str, limits: tuple[float, float] | None) -> Number:
+        fill = 0.0 if limits is None else limits[0] / 2 + limits[1] / 2
+        return Number(name=name, range=limits, fill=fill, scaled=self.scaled)
+
+    def feature(self, name: str) -> Number | Category | None:
+        if name in self.categories:
+            return Category(name=name, levels=self.categories[name])
+        limits = self.ranges.get(name, self.ranges.get(EVERY_COLUMN))
+        return None if limits is None else self.number(name, limits)
+
+    def image(self, name: str, stored: tuple[int, ...], is_bytes: bool) -> Image:
+        limits = self.ranges.get(name, self.ranges.get(EVERY_COLUMN, _BYTE if is_bytes else None))
+        if limits is not None and max(map(abs, limits)) > 1e30:
+            raise InputError(f"data.ranges: the range of {name!r} is too wide for an image")
+        is_picture = is_bytes or self.loss == "cnn"
+        is_flat = is_picture and len(stored) == 2
+        is_last = is_picture and len(stored) == 3 and stored[2] <= 4 < stored[0]
+        return Image(
+            name=name,
+            stored=stored,
+            channels="none" if is_flat else "last" if is_last else "as-is",
+            range=limits,
+            scaled=self.scaled or is_bytes,
+        )
+
+    def has_classes(self) -> bool | None:
+        """Whether the target is labels, or None if only the rows can tell."""
+        if self.loss in REGRESSION_LOSSES:
+            if self.data.positive is not None:
+                raise InputError(
+                    f"data.positive makes two classes, but {self.loss} is for numbers;"
+                    ' use model.name = "logistic"'
+                )
+            return False
+        listed = self.data.positive is not None or self.target in self.categories
+        if listed or self.loss in (*BINARY_LOSSES, "softmax"):
+            return True
+        return False if self.target in self.ranges else None
+
+    def classes(self, levels: Sequence[str] | None) -> Classes:
+        """`levels` are all that the target takes, or None if only the positive ones are known."""
+        name = self.target
+        if self.data.positive is None:
+            assert levels is not None
+            indices = {level: i for i, level in enumerate(levels)}
+            return Classes(name=name, labels=tuple(levels), levels=indices)
+        yes = list(dict.fromkeys(map(spell, self.data.positive)))
+        if levels is None:
+            labels = (f"not {' or '.join(yes)}", " or ".join(yes))
+            return Classes(name=name, labels=labels, levels=dict.fromkeys(yes, 1), others=0)
+        found = match(Words.of(yes), levels).tolist()
+        if max(found) < 0 or (min(found) < 0 and name in self.categories):
+            word = yes[found.index(-1)]
+            raise InputError(
+                f"data.positive has {word!r}, which is not a value of {name!r};"
+                f" the nearest is {nearest(word, levels)!r}"
+            )
+        sides = [[level for i, level in enumerate(levels) if (i in found) == s] for s in (0, 1)]
+        if not sides[0]:
+            raise InputError(f"data.positive lists every value of {name!r}, which leaves one class")
+        no = " or ".join(sides[0]) if len(sides[0]) <= 5 else f"not {' or '.join(sides[1])}"
+        indices = {level: side for side in (0, 1) for level in sides[side]}
+        return Classes(name=name, labels=(no, " or ".join(sides[1])), levels=indices)
+
+    def coding(self, features: Sequence[Feature], target: Number | Classes) -> Coding:
+        if not sum(feature.width for feature in features):
+            raise InputError(f"there is no column to predict {self.target!r} from")
+        if len(features) > 1 and any(isinstance(feature, Image) for feature in features):
+            others = [feature.name for feature in features if not isinstance(feature, Image)]
+            raise InputError(
+                "a model takes one image, or columns, but not both;"
+                f" put {listing(others or [features[1].name])} in data.ignore"
+            )
+        if isinstance(target, Classes):
+            self._check_classes(target.labels)
+        # A scenario that names every feature also fixes their order, so that a node and a server
+        # agree on it whatever their files' order is.
+        order = {name: i for i, name in enumerate(self.features)}
+        if all(feature.name in order for feature in features):
+            features = sorted(features, key=lambda feature: order[feature.name])
+        unit_rows = self.data.scale == "unit-rows"
+        return Coding(features=tuple(features), target=target, unit_rows=unit_rows)
+
+    def _check_classes(self, labels: Sequence[str]) -> None:
+        if len(labels) < 2:
+            raise InputError(f"{self.target!r} has only one class, {labels[0]!r}: nothing to learn")
+        if len(labels) > 2 and self.loss in BINARY_LOSSES:
+            raise InputError(
+                f"{self.loss} is for two classes, but {self.target!r} has {len(labels)}"
+                f" ({listing(labels)}). Say which mean yes with data.positive,"
+                ' or use model.name = "softmax"'
+            )
+
+
+def _columns(source: Source, declared: Declared) -> list[str]:
+    for name in declared.features:
+        source.table.column(name)
+    return [name for name in source.table.columns if name != source.target]
+
+
+def _declared_feature(table: Table, name: str, declared: Declared) -> Feature | None:
+    column = table.columns[name]
+    if not isinstance(column, Words) and column.ndim > 1:
+        return declared.image(name, column.shape[1:], column.dtype == np.uint8)
+    return declared.feature(name)
+
+
+def public_coding(scenario: Scenario, source: Source) -> Coding:
+    """The coding from declarations alone. Only the names and shapes of columns are read."""
+    declared, target = Declared(scenario, source), source.target
+    if scenario.data.drafted and scenario.privacy is not None:
+        raise InputError(
+            "data.ranges and data.categories were drafted from the rows, so a private run would"
+            " leak them. Replace each with what is known without the rows, then confirm that"
+            " they are public with data.drafted = false"
+        )
+    features, wanting = [], []
+    for name in _columns(source, declared):
+        feature = _declared_feature(source.table, name, declared)
+        features.append(feature or declared.number(name, None))
+        if feature is None and declared.scaled:
+            wanting.append(name)
+    has_classes = declared.has_classes()
+    if has_classes:
+        is_known = target in declared.categories or scenario.data.positive is not None
+    else:
+        is_known = target in declared.ranges or (has_classes is False and not declared.scaled)
+    needs = []
+    if wanting:
+        needs.append(f"data.ranges or data.categories for {listing(wanting, 60)} (or data.ignore)")
+    if not is_known:
+        forms = {True: "labels in data.categories", False: "range in data.ranges", None: ""}
+        form = forms[has_classes] or f"{forms[True]}, or its {forms[False]}"
+        needs.append(f"the target {target!r} with its {form}")
+    if needs:
+        reason = "a private run" if scenario.privacy is not None else "a node or server on its own"
+        raise InputError(
+            f"{reason} cannot take its coding from the rows. Give public values:"
+            f" {'; and '.join(needs)}. `fedgd init` drafts them"
+        )
+    if has_classes:
+        return declared.coding(features, declared.classes(declared.categories.get(target)))
+    return declared.coding(features, declared.number(target, declared.ranges.get(target)))
+
+
+def fitted_coding(scenario: Scenario, source: Source, train: Mask) -> tuple[Coding, list[str]]:
+    """The coding, with whatever is not declared taken from the training rows, and its notes."""
+    declared, table = Declared(scenario, source), source.table
+    features, notes, guessed = [], [], []
+    for name in _columns(source, declared):
+        if feature := _declared_feature(table, name, declared):
+            features.append(feature)
+        elif reason := inference.unusable(table, name, train):
+            notes.append(f"Left out {name!r}: {reason}.")
+        else:
+            features.append(feature := inference.feature_of(table, name, train, declared.scaled))
+            if isinstance(feature, Category):
+                guessed.append(name)
+    if guessed:
+        notes.append(f"Read as categories: {listing(guessed)}.")
+    return declared.coding(features, _fitted_target(declared, table, train)), notes
+
+
+def _fitted_target(declared: Declared, table: Table, train: Mask) -> Number | Classes:
+    name, has_classes = declared.target, declared.has_classes()
+    if has_classes is None:
+        has_classes = inference.holds_labels(table, name)
+    if not has_classes:
+        if not inference.holds_numbers(table, name):
+            raise InputError(
+                f"{name!r} holds labels, but {declared.loss or 'a range'} is for numbers;"
+                ' use model.name = "logistic" or "softmax"'
+            )
+        if name in declared.ranges:
+            return declared.number(name, declared.ranges[name])
+        return inference.number_of(table, name, train, declared.scaled)
+    if name in declared.categories:
+        return declared.classes(declared.categories[name])
+    if inference.holds_numbers(table, name):
+        table.numbers(name)  # a stray word among numbers is a mistake, not a class
+    levels = inference.levels_of(table, name, slice(None))
+    if declared.data.positive is None and inference.is_varied(len(levels), len(table)):
+        raise InputError(
+            f"{name!r} has {len(levels):,} different values in {len(table):,} rows, too many for"
+            ' classes. If they are amounts, use model.name = "least-squares"'
+        )
+    return declared.classes(levels)

@@ -1,0 +1,133 @@
+"""What a column seems to be, judged by its rows. A private run never comes here."""
+
+import re
+from collections.abc import Sequence
+
+import numpy as np
+
+from fedgd.data.cells import fold, listed_level, spell
+from fedgd.data.coding import Category, Number
+from fedgd.data.sources import natural
+from fedgd.data.table import Mask, Table, Words
+
+MAX_LEVELS = 1000
+FEW_LEVELS = 20
+
+_DATE = re.compile(
+    r"(\d{4}[-/.]\d\d?[-/.]\d\d?|\d\d?[-/.]\d\d?[-/.]\d\d(\d\d)?|\d\d?[ -]\w{3,9}[ -]\d{2,4}"
+    r"|\w{3,9} \d\d?, \d{4})([ T]\d.*)?"
+)
+_DRESSED_NUMBER = re.compile(r"[-+(]?[$€£¥]? ?[.,]?\d[\d.,' ]*[$€£%)-]?|[-+]?inf(inity)?", re.I)
+
+
+def holds_numbers(table: Table, name: str) -> bool:
+    """Whether most cells are numbers. Any other cell in such a column is then an error."""
+    column = table.column(name)
+    if not isinstance(column, Words):
+        return True
+    counts, finite, text = column.counts(), np.isfinite(column.values), np.isinf(column.values)
+    dressed = text & _matching(column, _DRESSED_NUMBER)
+    if 2 * counts[finite | dressed].sum() < counts[finite | text].sum():
+        return False
+    # A few numbers beside a word that recurs, as in 2, 3, 4, "5 or more", are categories.
+    few = len(set(column.levels())) <= FEW_LEVELS
+    return not (few and text.any() and not dressed.any() and counts[text].min() > 1)
+
+
+def _matching(column: Words, pattern: re.Pattern[str]) -> Mask:
+    return np.array([pattern.fullmatch(word) is not None for word in column.words], np.bool_)
+
+
+def unusable(table: Table, name: str, train: Mask) -> str | None:
+    """Why this column cannot be a feature, if it cannot."""
+    column = table.column(name)
+    if not isinstance(column, Words):
+        return "it has no values" if np.isnan(column).all(where=train) else None
+    counts = column.counts(train) * ~np.isnan(column.values)
+    if not (rows := counts.sum()):
+        return "it has no values"
+    if 2 * counts[_matching(column, _DATE)].sum() > rows:
+        return "it holds dates"
+    if not holds_numbers(table, name) and is_varied(len(_seen(column, train)), rows):
+        return "its text is too varied for categories, like an id's"
+    return None
+
+
+def is_varied(levels: int, rows: int) -> bool:
+    return levels > MAX_LEVELS or (levels > FEW_LEVELS and 2 * levels > rows)
+
+
+def _seen(column: Words, rows: Mask | slice) -> dict[str, str]:
+    """Each level that these rows hold, with its plainest spelling."""
+    seen: dict[str, str] = {}
+    present = (column.counts(rows) > 0) & ~np.isnan(column.values)
+    levels = column.levels()
+    for i in sorted(np.flatnonzero(present).tolist(), key=lambda i: len(column.words[i])):
+        word = column.words[i]
+        is_code = np.isinf(column.values[i]) or word.isdigit()
+        seen.setdefault(levels[i], word if is_code else spell(float(column.values[i])))
+    return seen
+
+
+def levels_of(table: Table, name: str, rows: Mask | slice) -> tuple[str, ...]:
+    """The levels that these rows hold: numbers in their order, then words in theirs."""
+    column = table.words(name)
+    seen = _seen(column, rows)
+    counts = dict.fromkeys(seen, 0)
+    for level, count in zip(column.levels(), column.counts(rows).tolist(), strict=True):
+        counts[level] = counts.get(level, 0) + count
+    commonest: dict[str, str] = {}
+    for level in sorted(seen, key=lambda level: -counts[level]):
+        if (other := commonest.setdefault(fold(level), level)) != level:
+            row = column.first(np.array([each == level for each in column.levels()]))
+            raise table.error(
+                row or 0,
+                name,
+                f"{level!r} and {other!r} differ only in case or spacing. In data.categories,"
+                " list one if they are the same, or both if they are not",
+            )
+    return in_order(list(seen.values()))
+
+
+def in_order(levels: Sequence[str]) -> tuple[str, ...]:
+    def key(level: str) -> tuple[int, float, list[str | int]]:
+        try:
+            return 0, float(listed_level(level)), []
+        except ValueError:
+            return 1, 0.0, natural(level)
+
+    return tuple(sorted(levels, key=key))
+
+
+def number_of(table: Table, name: str, train: Mask, scaled: bool) -> Number:
+    """Scaled by the training rows' extremes, with their mean for a missing value."""
+    values = table.numbers(name)[train]
+    if (missing := np.isnan(values)).any():
+        values = values[~missing]
+    low, high = float(values.min()), float(values.max())
+    size = max(abs(low), abs(high))
+    mean = (values / size).mean(dtype=float) * size if size > 1e100 else values.mean(dtype=float)
+    limits = (low, high) if scaled else None
+    return Number(name=name, range=limits, fill=float(np.clip(mean, low, high)), scaled=scaled)
+
+
+def feature_of(table: Table, name: str, train: Mask, scaled: bool) -> Number | Category:
+    if holds_numbers(table, name):
+        return number_of(table, name, train, scaled)
+    return Category(name=name, levels=levels_of(table, name, train))
+
+
+def holds_labels(table: Table, name: str) -> bool:
+    """Whether a target names classes: text, two values, or whole numbers that keep recurring."""
+    if not holds_numbers(table, name):
+        return True
+    values = np.unique(table.numbers(name))
+    if len(values) <= 2:
+        return True
+    if not (values == np.round(values)).all() or 2 * len(values) > len(table):
+        return False
+    counts = table.words(name).counts()
+    is_index = values[0] in (0, 1) and values[-1] - values[0] == len(values) - 1
+    # Counts such as ages thin out at the ends; the many classes of a benchmark do not.
+    is_even = len(values) <= MAX_LEVELS and 4 * counts[counts > 0].min() >= counts.max()
+    return len(values) <= FEW_LEVELS or bool(is_index and is_even)

@@ -1,0 +1,63 @@
+"""Telling the user what coding did to the rows."""
+
+from typing import Any
+
+import numpy as np
+
+from fedgd.data.cells import listing
+from fedgd.data.coding import Category, Classes, Coding, Number, match
+from fedgd.data.federation import Rows
+from fedgd.data.sources import NAMELESS, Source
+from fedgd.scenario import Scenario
+
+
+def public_notes(coding: Coding) -> list[str]:
+    """The rules alone: how often each applied depends on the rows, which ε does not cover."""
+    kinds = {type(feature) for feature in coding.features}
+    rules = {
+        Number: "A number outside its range is clamped, and a missing one takes the middle.",
+        Category: "A level that data.categories does not list counts as missing.",
+    }
+    return [rule for kind, rule in rules.items() if kind in kinds]
+
+
+def coding_notes(
+    scenario: Scenario, source: Source, coding: Coding, train: Rows, test: Rows
+) -> list[str]:
+    table, data = source.table, scenario.data
+    missing: dict[str, Any] = {}
+    clamped, unlisted = {}, {}
+    for feature in (*coding.features, coding.target):
+        name = feature.name
+        if isinstance(feature, Number):
+            values = table.numbers(name)
+            missing[name] = np.count_nonzero(np.isnan(values))
+            if feature.range is not None and (name in data.ranges or "*" in data.ranges):
+                low, high = np.array(feature.range)
+                clamped[name] = np.count_nonzero((values < low) | (values > high))
+        elif isinstance(feature, Category):
+            column = table.words(name)
+            counts = column.counts() * (match(column, feature.levels) < 0)
+            missing[name] = int(counts[np.isnan(column.values)].sum())
+            unlisted[name] = int(counts.sum()) - missing[name]
+    notes = [
+        f"{sum(counts.values()):,} {what}, in {listing([k for k, n in counts.items() if n])}."
+        for what, counts in (
+            ("missing value(s) were filled", missing),
+            ("value(s) were clamped to their range", clamped),
+            ("value(s) of no known category count as missing", unlisted),
+        )
+        if any(counts.values())
+    ]
+    if isinstance(coding.target, Classes):
+        labels, name = coding.target.labels, coding.target.name
+        if not (data.positive or name in data.categories or name in source.categories):
+            notes.append(f"Predicting {name!r} as {len(labels)} classes: {listing(labels)}.")
+        if unseen := np.setdiff1d(test.y, train.y).tolist():
+            names = listing([labels[i] for i in unseen])
+            notes.append(f"Only test rows have the label {names}, so the model cannot learn it.")
+    elif scenario.model.name is None and source.target not in {*data.ranges, *source.ranges}:
+        notes.append(f"Predicting {source.target!r} as a number.")
+    if source.owners is not None and (unknown := {NAMELESS, "?"} & set(source.owners.words)):
+        notes.append(f"Rows with no client form one of their own: {listing(sorted(unknown))}.")
+    return notes
