@@ -78,28 +78,37 @@ class Number(_Value):
 
 
 class Category(_Value):
-    """A categorical column: ±1 for each level but the first; 0 if missing or not listed."""
+    """A categorical column of K levels, in the shorter of two codes. Missing or unlisted is 0.
+
+    Up to four levels: ±1 for each level but the first, of length √(K − 1). More: twice the
+    centred indicator, 2(e_k − 1/K), of length 2√(1 − 1/K). Short rows mean a small G and M.
+    """
 
     kind: Literal["category"] = "category"
     name: str
     levels: tuple[str, ...]
 
     @property
+    def _is_signed(self) -> bool:
+        return len(self.levels) <= 4
+
+    @property
     def width(self) -> int:
-        return len(self.levels) - 1
+        return len(self.levels) - self._is_signed
 
     @property
     def bound(self) -> float:
-        return math.sqrt(self.width)
+        return math.sqrt(self.width) if self._is_signed else 2 * math.sqrt(1 - 1 / self.width)
 
     def read(self, table: Table) -> NDArray[Any]:
         column = table.words(self.name)
         return match(column, self.levels)[column.codes]
 
     def write(self, values: NDArray[Any], out: Floats) -> None:
-        np.equal(values, np.arange(1, len(self.levels))[:, None], out=out)
+        count = len(self.levels)
+        np.equal(values, np.arange(count - self.width, count)[:, None], out=out)
         out *= 2
-        out -= values >= 0
+        out -= (values >= 0) * (1 if self._is_signed else 2 / count)
 
 
 class Image(_Value):
