@@ -1,0 +1,1 @@
+"""Neural networks: the built-in ones and any torch module, with fast rules by layer."""

@@ -1,0 +1,166 @@
+"""The forms in which one parameter's gradients are kept, each as cheap as its layer allows.
+
+Tensors lead with `[runs, owners]`. An owner is whatever is clipped as one: a record, or a client's
+whole batch. A form gives each owner's squared norm and weighted sums over the owners.
+"""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from fedgd.models.products import product
+
+# Writing one gradient entry and reading it twice costs about this many multiply-adds.
+_COST_OF_AN_ENTRY = 20
+
+
+class Form(ABC):
+    @abstractmethod
+    def squares(self) -> Tensor:
+        """[runs, owners]: squared norms, never below the truth by more than rounding."""
+
+    @abstractmethod
+    def sums(self, weights: Tensor | None, groups: int) -> Tensor:
+        """[runs, groups, entries]: weighted sums over equal stretches of the owners."""
+
+    @abstractmethod
+    def without(self, erased: Tensor) -> "Form":
+        """With zeros, whatever they held, for the owners where `erased[runs, owners]` is set."""
+
+    def for_norms(self) -> "Form":
+        """The same gradients, in the form that is cheapest if norms are needed too."""
+        return self
+
+
+def _squares(values: Tensor) -> Tensor:
+    norms: Tensor = torch.linalg.vector_norm(values, dim=-1)
+    return norms.square_()
+
+
+@dataclass(frozen=True)
+class Dense(Form):
+    values: Tensor
+    """[runs, owners, entries]"""
+
+    def squares(self) -> Tensor:
+        return _squares(self.values)
+
+    def sums(self, weights: Tensor | None, groups: int) -> Tensor:
+        values = torch.unflatten(self.values, 1, (groups, -1))
+        if weights is None:
+            return values[:, :, 0] if values.shape[2] == 1 else values.sum(2)
+        return product(weights.unflatten(1, (groups, 1, -1)), values)[:, :, 0]
+
+    def without(self, erased: Tensor) -> Form:
+        return Dense(self.values.masked_fill(erased[..., None], 0))
+
+
+@dataclass(frozen=True)
+class Outer(Form):
+    """Σ_t g_t a_tᵀ, over the places t where a layer multiplied an input a_t by its matrix."""
+
+    a: Tensor
+    """[runs, owners, places, inputs]"""
+    g: Tensor
+    """[runs, owners, places, outputs]: the loss's gradient at the layer's output."""
+    gram: Tensor | None = None
+    """[runs or 1, owners, places, places]: a aᵀ, where it is already known."""
+
+    def for_norms(self) -> Form:
+        _, owners, places, inputs = self.a.shape
+        outputs = self.g.shape[3]
+        grams = places**2 * (outputs + (inputs if self.gram is None else 0))
+        if grams < _COST_OF_AN_ENTRY * inputs * outputs:
+            return self
+        return Dense(self.sums(None, owners))
+
+    def squares(self) -> Tensor:
+        """‖Σ g_t a_tᵀ‖² = ⟨a aᵀ, g gᵀ⟩, which never forms the gradient."""
+        a, g = self.a, self.g
+        if a.shape[2] == 1:
+            inputs = _squares(a) if self.gram is None else self.gram[..., 0]
+            return (_squares(g) * inputs)[..., 0]
+        terms = (g @ g.mT).mul_(a @ a.mT if self.gram is None else self.gram)
+        # Large terms can cancel and leave only their rounding error. Adding that error keeps
+        # a long gradient from passing for a short one.
+        largest = terms.diagonal(dim1=2, dim2=3).sqrt().sum(2).square_()
+        return terms.sum((2, 3)).abs_().add_(largest, alpha=4 * torch.finfo(g.dtype).eps)
+
+    def sums(self, weights: Tensor | None, groups: int) -> Tensor:
+        g = self.g if weights is None else self.g * weights[..., None, None]
+        g, a = (t.reshape(len(t), groups, -1, t.shape[3]) for t in (g, self.a))
+        return product(g.mT, a).flatten(2)
+
+    def without(self, erased: Tensor) -> Form:
+        a, g = (t.masked_fill(erased[..., None, None], 0) for t in (self.a, self.g))
+        return Outer(a, g)
+
+
+@dataclass(frozen=True)
+class Lookups(Form):
+    """An embedding's gradient: g_t in the table's row `index_t`, and zeros elsewhere."""
+
+    index: Tensor
+    """[runs, owners, places]"""
+    g: Tensor
+    """[runs, owners, places, width]"""
+    table_rows: int
+
+    def _cells(self, tables: int) -> Tensor:
+        """Each place's row among `tables` stacked tables."""
+        first = torch.arange(tables, device=self.index.device) * self.table_rows
+        return (self.index.reshape(tables, -1) + first[:, None]).flatten()
+
+    def squares(self) -> Tensor:
+        runs, owners, _, width = self.g.shape
+        cells, cell = self._cells(runs * owners).unique(return_inverse=True)
+        merged = self.g.new_zeros(len(cells), width).index_add_(0, cell, self.g.flatten(0, 2))
+        squares = self.g.new_zeros(runs * owners)
+        return squares.index_add_(0, cells // self.table_rows, _squares(merged)).view(runs, owners)
+
+    def sums(self, weights: Tensor | None, groups: int) -> Tensor:
+        runs, _, _, width = self.g.shape
+        g = self.g if weights is None else self.g * weights[..., None, None]
+        tables = g.new_zeros(runs * groups * self.table_rows, width)
+        tables.index_add_(0, self._cells(runs * groups), g.flatten(0, 2))
+        return tables.view(runs, groups, -1)
+
+    def without(self, erased: Tensor) -> Form:
+        return replace(self, g=self.g.masked_fill(erased[..., None, None], 0))
+
+
+@dataclass(frozen=True)
+class ChannelsLast(Form):
+    """A kernel's gradient, computed as [outputs, places, channels] and summed in torch's order."""
+
+    form: Form
+    outputs: int
+    channels: int
+
+    def for_norms(self) -> Form:
+        return replace(self, form=self.form.for_norms())
+
+    def squares(self) -> Tensor:
+        return self.form.squares()
+
+    def sums(self, weights: Tensor | None, groups: int) -> Tensor:
+        sums = self.form.sums(weights, groups)
+        return torch.unflatten(sums, 2, (self.outputs, -1, self.channels)).mT.flatten(2)
+
+    def without(self, erased: Tensor) -> Form:
+        return replace(self, form=self.form.without(erased))
+
+
+def merge(forms: list[Form], owners: int) -> Form:
+    """The gradient of a parameter that is used several times: its norm is that of the sum."""
+    if len(forms) == 1:
+        return forms[0]
+    outers = [form for form in forms if isinstance(form, Outer)]
+    if len(outers) == len(forms):
+        return Outer(torch.cat([f.a for f in outers], 2), torch.cat([f.g for f in outers], 2))
+    values = forms[0].sums(None, owners)
+    for form in forms[1:]:
+        values = values + form.sums(None, owners)
+    return Dense(values)

@@ -1,0 +1,60 @@
+"""Any of torch's losses, or a user's function, as a loss for each record."""
+
+import copy
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fedgd.errors import InputError, nearest
+from fedgd.models.network.architectures import load
+
+
+def named_loss(name: str) -> Any:
+    """A class of torch.nn, such as "L1Loss", or "my_file.py:function"."""
+    if ":" in name:
+        return load(name, "model.loss")
+    known = [known for known in dir(nn) if known.endswith("Loss")]
+    if name not in known:
+        raise InputError(
+            f"model.loss = {name!r} is neither a loss of torch.nn, such as "
+            f'"{nearest(name, known)}", nor "my_file.py:function"'
+        )
+    return getattr(nn, name)
+
+
+class RecordLoss:
+    """Calls `loss(outputs, targets)` so that each record's value depends on that record alone.
+
+    A module with one output for a record is given flat outputs and targets of their type, as
+    torch's binary and regression losses expect.
+    """
+
+    def __init__(self, loss: Any, device: torch.device, dtype: torch.dtype) -> None:
+        loss = loss() if isinstance(loss, type) else loss
+        if isinstance(loss, nn.Module):
+            loss = copy.deepcopy(loss).to(device, dtype).requires_grad_(False)
+        self.of_torch = type(loss) is getattr(nn, type(loss).__name__, None)
+        if self.of_torch:
+            # Not the mean over a batch of one, in which a class's weight would cancel.
+            loss.reduction = "none"
+        self.loss = loss
+        self.batched = True
+        """Whether vmap can run the loss."""
+        self.threshold = 0.5 if isinstance(loss, nn.BCELoss) else 0.0
+        """Above it a single output means the second of two classes."""
+
+    def __call__(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        if outputs.numel() == len(outputs):
+            outputs = outputs.flatten()
+        if outputs.ndim == 1 or targets.is_floating_point():
+            targets = targets.to(outputs.dtype)
+        if self.of_torch:
+            losses = self.loss(outputs, targets)
+        elif self.batched:
+            losses = torch.vmap(self.loss)(outputs[:, None], targets[:, None])
+        else:
+            pairs = zip(outputs.split(1), targets.split(1), strict=True)
+            losses = torch.stack([self.loss(*pair) for pair in pairs])
+        result: Tensor = losses.reshape(len(outputs))
+        return result

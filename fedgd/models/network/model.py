@@ -1,0 +1,136 @@
+"""Any torch module with any loss, as a Model."""
+
+import copy
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor, nn
+
+from fedgd.data.federation import Facts, Rows
+from fedgd.errors import InputError
+from fedgd.models.base import Batch, Evaluation, Gradients, Model
+from fedgd.models.network.architectures import describe
+from fedgd.models.network.dropout import seeded
+from fedgd.models.network.forms import Form
+from fedgd.models.network.gradients import NetworkGradients
+from fedgd.models.network.losses import RecordLoss
+from fedgd.models.network.parameters import Layout
+from fedgd.models.network.passes import Work
+from fedgd.models.network.survey import drop_running_statistics, survey
+
+EVALUATION_FLOATS = 1 << 23
+
+
+class Network(Model):
+    """Takes `module` over, so give it a copy. Draws from torch's generator while it is built."""
+
+    def __init__(
+        self, name: str, module: nn.Module, loss: Any, facts: Facts, private: bool
+    ) -> None:
+        self.name, self._module = name, module
+        self._classes = None if facts.labels is None else len(facts.labels)
+        drop_running_statistics(module, private)
+        self.layout = Layout(module)
+        if self.layout.size == 0:
+            raise InputError("The model has no parameter to train: none requires a gradient.")
+        self._start = self.layout.flatten(module)
+        self.size, self.dtype = self.layout.size, self._start.dtype
+        self.loss = RecordLoss(loss, self._start.device, self.dtype)
+        self.survey = survey(module, self.layout, self.loss, facts.shape, self._classes, private)
+        self.method = self.survey.training.describe()
+        self.random = self.survey.random
+        self.floats_per_row = self.survey.floats_per_row
+        self.flops_per_row = self.survey.flops_per_row
+
+    def start(self) -> NDArray[np.float64]:
+        return self._start.double().cpu().numpy()
+
+    def batch(self, x: Tensor, y: Tensor) -> Batch:
+        return Batch(self._coded(x), y)
+
+    def _coded(self, x: Tensor) -> Tensor:
+        coded = x.to(self._start.device, self.survey.takes)
+        if not coded.is_floating_point() and not torch.equal(coded.to(x), x):
+            raise InputError(
+                'The model takes indices, but the rows hold fractions. Set data.scale = "none".'
+            )
+        return coded
+
+    def _work(self, w: Tensor, x: Tensor, seeds: Tensor | None = None) -> Work:
+        x = x.expand(len(w), *x.shape[1:])
+        return Work(w, x.clone() if self.survey.changes_input else x, seeds)
+
+    @contextmanager
+    def running(self, seed: int) -> Iterator[None]:
+        """Around the user's code: it draws from this seed, and its failures are explained."""
+        try:
+            with seeded(seed, self._start.device) if self.random else nullcontext():
+                yield
+        except Exception as error:
+            raise InputError(f"The model failed on the data's rows: {describe(error)}") from error
+
+    def gradients(self, w: Tensor, batch: Batch, seeds: Tensor | None = None) -> Gradients:
+        w = w.to(self._start)
+
+        def backward(weights: Tensor, owners: int) -> dict[str, Form]:
+            work = self._work(w, batch.x.flatten(1, 2), None if seeds is None else seeds.flatten(1))
+            y = batch.y.flatten(1).expand_as(weights)
+            with self.running(0 if seeds is None else int(seeds[0, 0, 0])):
+                return self.survey.training.gradients(work, y, weights, owners)[1]
+
+        return NetworkGradients(backward, self.layout, w, batch.y.shape[1:])
+
+    def _chunks(self, w: NDArray[np.float64], x: NDArray[Any]) -> Iterator[tuple[int, slice, Work]]:
+        """A run, some of the rows, and the work that they make."""
+        count = -(-len(x) // max(64, EVALUATION_FLOATS // self.floats_per_row))
+        for run, one in enumerate(torch.from_numpy(w).to(self._start).split(1)):
+            for chunk in range(count):
+                rows = slice(chunk * len(x) // count, (chunk + 1) * len(x) // count)
+                if self.survey.mixes_rows:  # Rows may be sorted, and statistics need a fair sample.
+                    rows = slice(chunk, None, count)
+                yield run, rows, self._work(one, self._coded(torch.from_numpy(x[rows]))[None])
+
+    def evaluate(
+        self, w: NDArray[np.float64], rows: Rows, weights: NDArray[np.float64], gradient: bool
+    ) -> Evaluation:
+        route = self.survey.evaluation
+        loss, total = np.zeros(len(w)), np.zeros(w.shape) if gradient else None
+        for run, part, work in self._chunks(w, rows.x):
+            y = torch.from_numpy(rows.y[part]).to(work.w.device)
+            with self.running(0):
+                if total is None:
+                    losses = self.loss(route.outputs(work)[0], y)
+                else:
+                    weight = torch.from_numpy(weights[part]).to(work.w)
+                    losses, forms = route.gradients(work, y[None], weight[None], 1)
+                    for name, form in forms.items():
+                        total[run, self.layout.slices[name]] += (
+                            form.sums(None, 1).cpu().numpy()[0, 0]
+                        )
+            loss[run] += np.sum(losses.cpu().numpy() * weights[part])
+        return Evaluation(loss, total)
+
+    def predict(self, w: NDArray[np.float64], x: NDArray[Any]) -> NDArray[Any]:
+        found = np.empty((len(w), len(x)), np.float64 if self._classes is None else np.int64)
+        for run, part, work in self._chunks(w, x):
+            with self.running(0):
+                outputs = self.survey.evaluation.outputs(work).reshape(work.x.shape[1], -1)
+            if self._classes is None:
+                decided = outputs[:, 0]
+            elif outputs.shape[1] == 1:
+                decided = outputs[:, 0] > self.loss.threshold
+            else:
+                decided = outputs[:, : self._classes].argmax(1)
+            found[run, part] = decided.cpu().numpy()
+        return found
+
+    def module(self, w: NDArray[np.float64]) -> nn.Module:
+        module = copy.deepcopy(self._module).cpu().eval()
+        with torch.no_grad():
+            for name, value in self.layout.split(torch.from_numpy(w)).items():
+                module.get_parameter(name).copy_(value)
+        return module

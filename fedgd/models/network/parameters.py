@@ -1,0 +1,50 @@
+"""Where a module's trained parameters lie in the flat vector w."""
+
+from collections.abc import Iterable
+from typing import cast
+
+import torch
+from torch import Tensor
+from torch.func import functional_call
+
+
+class Layout:
+    """The parameters that require a gradient, in the module's order. A shared one counts once."""
+
+    def __init__(self, module: torch.nn.Module) -> None:
+        trained = {name: p for name, p in module.named_parameters() if p.requires_grad}
+        self.shapes = {name: p.shape for name, p in trained.items()}
+        self.slices: dict[str, slice] = {}
+        self.size = 0
+        for name, parameter in trained.items():
+            self.slices[name] = slice(self.size, self.size + parameter.numel())
+            self.size += parameter.numel()
+        self._names = {id(p): name for name, p in trained.items()}
+        # Each place once: left to find shared parameters itself, functional_call does not
+        # restore those of a layer that appears twice.
+        self._places = {
+            place: self._names[id(p)]
+            for prefix, layer in module.named_modules()
+            for place, p in layer.named_parameters(prefix, recurse=False, remove_duplicate=False)
+            if p.requires_grad
+        }
+
+    def call(self, module: torch.nn.Module, values: dict[str, Tensor], x: Tensor) -> Tensor:
+        """`module(x)`, with these values in place of its parameters and buffers."""
+        if values:
+            shared = {place: values[name] for place, name in self._places.items() if name in values}
+            return cast(Tensor, functional_call(module, values | shared, x, tie_weights=False))
+        return cast(Tensor, module(x))
+
+    def name_of(self, parameter: object) -> str | None:
+        return self._names.get(id(parameter))
+
+    def split(self, w: Tensor, names: Iterable[str] | None = None) -> dict[str, Tensor]:
+        """Views of `w[..., size]`, each as [..., *the parameter's shape]."""
+        return {
+            name: w[..., self.slices[name]].view((*w.shape[:-1], *self.shapes[name]))
+            for name in (self.slices if names is None else names)
+        }
+
+    def flatten(self, module: torch.nn.Module) -> Tensor:
+        return torch.cat([module.get_parameter(name).detach().flatten() for name in self.slices])

@@ -1,0 +1,268 @@
+"""Trying a module out before the run, on made-up rows: may it be private, and how can it run fast?
+
+No record is used, so nothing that is decided here depends on private data.
+"""
+
+import copy
+import itertools
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fedgd.errors import InputError
+from fedgd.models.network.architectures import describe
+from fedgd.models.network.layers import RULES
+from fedgd.models.network.losses import RecordLoss
+from fedgd.models.network.parameters import Layout
+from fedgd.models.network.passes import Batched, LayerMode, Looped, Pass, Work
+
+_ROWS = 4
+_BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
+_INSTANCE_NORMS = (nn.InstanceNorm1d, nn.InstanceNorm2d, nn.InstanceNorm3d)
+
+
+@dataclass(frozen=True)
+class Survey:
+    training: Pass
+    evaluation: Pass
+    """The same module in eval mode."""
+    takes: torch.dtype
+    """Of the rows that the module is given: its own, or integers for an embedding."""
+    changes_input: bool
+    mixes_rows: bool
+    random: bool
+    floats_per_row: int
+    flops_per_row: int
+
+
+def _tensors(*values: Any) -> list[Tensor]:
+    found = []
+    for value in values:
+        if isinstance(value, Tensor):
+            found.append(value)
+        elif isinstance(value, list | tuple):
+            found += _tensors(*value)
+    return found
+
+
+class _Census(LayerMode):
+    """Notes how each parameter is used in a plain forward pass, and what the pass costs."""
+
+    def __init__(self, layout: Layout) -> None:
+        super().__init__()
+        self.layout = layout
+        self.layers: list[set[str]] = []
+        self.stray: set[str] = set()
+        self.floats = self.flops = 0
+
+    def call(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        result = func(*args, **kwargs)
+        given, made = _tensors(*args, *kwargs.values()), _tensors(result)
+        layer = RULES[func](*args, **kwargs) if func in RULES else None
+        if layer is not None:
+            places = made[0].numel() // len(layer.weight)
+            if func is not torch.nn.functional.embedding:
+                self.flops += 6 * places * layer.weight.numel()
+                self.floats += places * layer.weight[0].numel() if layer.weight.ndim > 2 else 0
+            bias = layer.bias
+            own_bias = bias is None or isinstance(bias, nn.Parameter)
+            if self.layout.name_of(layer.weight) and own_bias:
+                self.layers.append(self._names(layer.weight, bias))
+                given = [layer.x]
+        if made:  # Asking a parameter for its shape is no use of it.
+            self.stray |= self._names(*given)
+            self.floats += sum(t.numel() for t in made)
+        return result
+
+    def _names(self, *tensors: Tensor | None) -> set[str]:
+        return {name for tensor in tensors if (name := self.layout.name_of(tensor))}
+
+    def ruled(self) -> tuple[str, ...]:
+        """The parameters that only fast rules use. A weight and its bias stand or fall together."""
+        stray = set(self.stray)
+        while spread := [names for names in self.layers if names & stray and names - stray]:
+            stray.update(*spread)
+        used = set().union(*self.layers)
+        return tuple(name for name in self.layout.slices if name in used - stray)
+
+
+def _refuse_mixing(what: str) -> InputError:
+    return InputError(
+        f"The model cannot be private: {what}, so one record would change the gradients of others "
+        f"and the clip would not bound its effect. Use GroupNorm or LayerNorm in its place "
+        f"(opacus.validators.ModuleValidator.fix does that), or freeze it with .eval()."
+    )
+
+
+def drop_running_statistics(module: nn.Module, private: bool) -> None:
+    """No message carries running statistics, so a layer that is in training keeps none."""
+    for name, layer in module.named_modules():
+        if not isinstance(layer, _BATCH_NORMS + _INSTANCE_NORMS):
+            continue
+        if layer.track_running_stats and not layer.training:
+            continue
+        what = f"its layer {name!r} ({type(layer).__name__})"
+        if private and isinstance(layer, _BATCH_NORMS):
+            raise _refuse_mixing(f"{what} normalises by the statistics of a whole batch")
+        if private and layer.track_running_stats:
+            raise InputError(
+                f"The model cannot be private: {what} keeps running statistics of the records, "
+                f"which get no noise. Give it track_running_stats=False."
+            )
+        layer.track_running_stats = False
+        layer.running_mean = layer.running_var = layer.num_batches_tracked = None
+
+
+def _made_up_rows(module: nn.Module, shape: tuple[int, ...], w: Tensor) -> Tensor:
+    """Rows that the module accepts: numbers in [0, 2), which as indices are 0 and 1."""
+    x = 2 * torch.rand(_ROWS, *shape, dtype=w.dtype, device=w.device)
+    errors = []
+    for rows in (x, x.long()):
+        try:
+            outputs = copy.deepcopy(module)(rows.clone())
+        except Exception as error:
+            errors.append(error)
+            continue
+        if not isinstance(outputs, Tensor) or outputs.shape[:1] != (_ROWS,):
+            got = list(outputs.shape) if isinstance(outputs, Tensor) else type(outputs).__name__
+            raise InputError(
+                f"The model must return one tensor whose first axis is the rows, but for "
+                f"{_ROWS} rows it returned {got}"
+            )
+        return rows
+    raise InputError(
+        f"The model cannot take the data's rows, each of shape {list(shape)}: {describe(errors[0])}"
+    ) from errors[0]
+
+
+def _refuse_state(module: nn.Module, x: Tensor) -> None:
+    tried = copy.deepcopy(module)
+    tried(x.clone())
+    before = dict(itertools.chain(module.named_parameters(), module.named_buffers()))
+    for name, value in itertools.chain(tried.named_parameters(), tried.named_buffers()):
+        if name not in before or not torch.equal(value.nan_to_num(), before[name].nan_to_num()):
+            raise InputError(
+                f"The model changes {name!r} as it runs. No message carries such state and no "
+                f"noise protects it: make it a constant or a trained parameter, or put its layer "
+                f"in .eval() mode."
+            )
+
+
+def _mixes_rows(module: nn.Module, layout: Layout, w: Tensor, x: Tensor) -> bool:
+    """Whether a row's output changes with the other rows, under the same random draws."""
+    for row in (0, -1):
+        others = (1 - x.flip(0)).abs()
+        others[row] = x[row]
+        outputs = []
+        for rows in (x.clone(), others):
+            with torch.random.fork_rng([x.device] if x.is_cuda else [], device_type="cuda"):
+                outputs.append(layout.call(module, layout.split(w), rows)[row])
+        if not _close(outputs[0], outputs[1], 1e-5):
+            return True
+    return False
+
+
+def _close(got: Tensor, want: Tensor, tolerance: float) -> bool:
+    got, want = got.nan_to_num(0, 0, 0), want.nan_to_num(0, 0, 0)
+    return bool((got - want).norm() <= tolerance * want.norm())
+
+
+def _total(route: Pass, work: Work, y: Tensor, owners: int) -> Tensor:
+    weights = torch.ones_like(y, dtype=work.w.dtype)
+    forms = route.gradients(replace(work, x=work.x.clone()), y, weights, owners)[1]
+    total = torch.zeros_like(work.w)
+    for name, form in forms.items():
+        total[:, route.layout.slices[name]] = form.sums(None, 1)[:, 0]
+    return total
+
+
+def _agrees(
+    training: Pass,
+    evaluation: Pass,
+    work: Work,
+    y: Tensor,
+    truth: Tensor | None,
+    groupings: tuple[int, ...] = (1, _ROWS),
+) -> bool:
+    try:
+        for owners in groupings:
+            _total(training, work, y, owners)
+            got = _total(evaluation, work, y, owners)
+            if truth is not None and not _close(got, truth, 1e-2):
+                return False
+    except Exception:
+        return False
+    return True
+
+
+def _generator_state(device: torch.device) -> Tensor:
+    on_gpu = [torch.cuda.get_rng_state(device)] if device.type == "cuda" else []
+    return torch.cat([torch.get_rng_state(), *on_gpu])
+
+
+def _in_eval_mode(module: nn.Module) -> nn.Module:
+    """A second module over the same tensors."""
+    shared = {id(t): t for t in itertools.chain(module.parameters(), module.buffers())}
+    return copy.deepcopy(module, shared).eval()
+
+
+def survey(
+    module: nn.Module,
+    layout: Layout,
+    loss: RecordLoss,
+    shape: tuple[int, ...],
+    classes: int | None,
+    private: bool,
+) -> Survey:
+    """Choose the fastest pass that gives plain autograd's gradient. Uses torch's generator."""
+    start = layout.flatten(module)
+    # Away from the start, where a layer of zeros would hide all that comes before it.
+    w = start + 0.1 * start.std(correction=0).clamp(min=0.1) * torch.randn_like(start)
+    x = _made_up_rows(module, shape, w)
+    y = torch.arange(_ROWS, device=w.device).expand(1, -1)
+    y = (y / _ROWS).to(w.dtype) if classes is None else (classes - 1 - y) % classes
+    _refuse_state(module, x)
+    mixes_rows = _mixes_rows(module, layout, w, x)
+    if mixes_rows and private:
+        raise _refuse_mixing("a layer's output for one row depends on the other rows")
+
+    state = _generator_state(w.device)
+    frozen = _in_eval_mode(module)
+    census, given = _Census(layout), x.clone()
+    with census:
+        frozen(x.clone())
+        census.floats = census.flops = 0
+        module(given)
+
+    work = Work(w[None], x[None])
+    plain = (Looped(module, layout, loss), Looped(frozen, layout, loss))
+    loss.batched = _agrees(*plain, work, y, None, (1,))
+    try:
+        _total(plain[0], work, y, 1)
+        truth, again = (_total(plain[1], work, y, 1) for _ in range(2))
+    except Exception as error:
+        wanted = "a number" if classes is None else f"one of {classes} classes"
+        raise InputError(
+            f"The model and its loss give no gradient for a target that is {wanted}: "
+            f"{describe(error)}"
+        ) from error
+
+    reason = "the model mixes a batch's rows" if mixes_rows else "torch.func cannot batch the model"
+    chosen: tuple[Pass, Pass] = (replace(plain[0], reason=reason), plain[1])
+    copied = layout.size
+    for ruled in () if mixes_rows else (census.ruled(), ()):
+        passes = (Batched(module, layout, loss, ruled), Batched(frozen, layout, loss, ruled))
+        if _agrees(*passes, work, y, truth if _close(again, truth, 1e-4) else None):
+            chosen, copied = passes, copied - sum(layout.shapes[name].numel() for name in ruled)
+            break
+    return Survey(
+        *chosen,
+        takes=x.dtype,
+        changes_input=not torch.equal(given, x),
+        mixes_rows=mixes_rows,
+        random=not torch.equal(state, _generator_state(w.device)),
+        floats_per_row=2 * census.floats // _ROWS + copied,
+        flops_per_row=max(census.flops // _ROWS, 6 * layout.size),
+    )

@@ -1,0 +1,27 @@
+"""Stepping outside `torch.vmap` for one call. This is all the private torch API that fedgd uses.
+
+The public way, an autograd.Function with a `vmap` method, costs ten times as much for each layer.
+The names are looked up late: if torch moves them, networks run without their fast rules.
+"""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+
+def for_all(x: Tensor, sizes: tuple[int, ...], function: Callable[[Tensor], Tensor]) -> Tensor:
+    """Apply `function` to the whole of x, as [*sizes, *x.shape], inside nested vmaps of `sizes`."""
+    from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
+
+    core = torch._C._functorch
+    levels = range(1, len(sizes) + 1)
+    if core.current_level() != len(sizes):
+        raise NotImplementedError("the module uses torch.func itself")
+    for level in reversed(levels):
+        x = core._remove_batch_dim(x, level, sizes[level - 1], 0)
+    with temporarily_clear_interpreter_stack():
+        result = function(x)
+    for level in levels:
+        result = core._add_batch_dim(result, 0, level)
+    return result

@@ -1,0 +1,129 @@
+"""Each fast rule against plain autograd, over shapes and ragged sizes."""
+
+from functools import partial
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from torch import nn
+from zoo import CLASSES, Custom, assert_matches_autograd, head, network
+
+from fedgd.models.network.forms import Outer
+
+quick = settings(max_examples=20, derandomize=True, deadline=None, database=None)
+layouts = st.fixed_dictionaries(
+    {
+        "runs": st.integers(1, 3),
+        "sizes": st.lists(st.integers(1, 5), min_size=1, max_size=3),
+        "shared": st.booleans(),
+    }
+)
+
+
+def check(build, shape, layout, **more):
+    model, module = network(build, shape)
+    assert model.method.startswith("fast rules")
+    assert "torch.func" not in model.method
+    assert_matches_autograd(model, module, shape, **layout, **more)
+
+
+@quick
+@given(
+    layouts,
+    st.lists(st.integers(1, 12), max_size=2),
+    st.integers(1, 20),
+    st.integers(1, 20),
+    st.booleans(),
+)
+def test_linear(layout, places, inputs, outputs, bias):
+    shape = (*places, inputs)
+    check(lambda: head(nn.Linear(inputs, outputs, bias), nn.Tanh(), shape=shape), shape, layout)
+
+
+@pytest.mark.filterwarnings("ignore:Using padding='same'")
+@settings(quick, max_examples=40)
+@given(layouts, st.integers(1, 3), st.sampled_from([1, 2, 13]), st.integers(1, 17), st.data())
+def test_convolution(layout, axes, inputs, outputs, data):
+    def each(low, high):
+        return data.draw(st.tuples(*[st.integers(low, high)] * axes))
+
+    size, stride, dilation = each(1, 3), each(1, 3), each(1, 2)
+    named = ["valid", "same"] if set(stride) == {1} else ["valid"]
+    padding = data.draw(st.sampled_from([each(0, 2), *named]))
+    mode = data.draw(st.sampled_from(["zeros", "replicate"]))
+    sides = [gap * (k - 1) + more for k, gap, more in zip(size, dilation, each(1, 4), strict=True)]
+    shape, bias = (2, *sides), data.draw(st.booleans())
+    kind = [nn.Conv1d, nn.Conv2d, nn.Conv3d][axes - 1]
+
+    def build():
+        layer = kind(inputs, outputs, size, stride, padding, dilation, bias=bias, padding_mode=mode)
+        return head(kind(2, inputs, 1), layer, nn.Tanh(), shape=shape)
+
+    check(build, shape, layout)
+
+
+@quick
+@given(
+    layouts, st.integers(1, 9), st.integers(2, 6), st.integers(1, 5), st.sampled_from([None, 0, -1])
+)
+def test_embedding_with_repeated_tokens(layout, length, tokens, width, padding):
+    def build():
+        table = nn.Embedding(tokens, width, padding)
+        return nn.Sequential(table, nn.Flatten(), nn.Linear(length * width, CLASSES))
+
+    check(build, (length,), layout, tokens=tokens)
+
+
+@quick
+@given(layouts, st.lists(st.integers(2, 4), min_size=1, max_size=3), st.data())
+def test_normalisation(layout, sides, data):
+    shape = (6, *sides)
+    last = shape[data.draw(st.integers(0, len(sides))) :]
+    norm = data.draw(
+        st.sampled_from(
+            [
+                lambda: nn.LayerNorm(last),
+                lambda: nn.LayerNorm(last, bias=False),
+                lambda: nn.RMSNorm(last),
+                lambda: nn.GroupNorm(2, 6),
+                lambda: nn.GroupNorm(1, 6),
+            ]
+        )
+    )
+    check(lambda: head(nn.Linear(sides[-1], sides[-1]), norm(), shape=shape), shape, layout)
+
+
+def test_terms_that_cancel_do_not_hide_a_long_gradient():
+    generator = torch.Generator().manual_seed(0)
+    a, g = (torch.randn(1, 500, 1, 30, generator=generator) for _ in range(2))
+    nudge = torch.randn(a.shape, generator=generator)
+    form = Outer(torch.cat([1e4 * a, 1e4 * a + nudge], 2), torch.cat([g, -g], 2))
+    truth = (form.g.double().mT @ form.a.double()).square().sum((2, 3))
+    assert (form.squares() >= truth).all()
+
+
+@pytest.mark.filterwarnings("ignore:LSTM with projections")
+@settings(quick, max_examples=12)
+@given(layouts, st.integers(1, 2), st.booleans(), st.booleans(), st.integers(0, 4))
+def test_recurrence(layout, layers, both_ways, bias, kind):
+    make = [
+        nn.LSTM,
+        partial(nn.LSTM, proj_size=2),
+        nn.GRU,
+        nn.RNN,
+        partial(nn.RNN, nonlinearity="relu"),
+    ]
+
+    def forward(m, x):
+        outputs, state = m.cell(x if kind % 2 else x.transpose(0, 1))
+        state = torch.cat(state, 2) if kind < 2 else state
+        return torch.cat([outputs.sum(kind % 2), state.transpose(0, 1).flatten(1)], 1)
+
+    def build():
+        cell = make[kind](
+            2, 3, layers, bias=bias, batch_first=kind % 2 == 1, bidirectional=both_ways
+        )
+        return head(Custom(forward, cell=cell), shape=(3, 2))
+
+    check(build, (3, 2), layout)
