@@ -6,8 +6,8 @@ padded with rows of weight 0. `weights[runs or 1, units, rows]` gives each row's
 """
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -23,6 +23,16 @@ class Batch:
     """[groups, units, rows, *shape]"""
     y: Tensor
     """[groups, units, rows]"""
+
+    def take(self, rows: Tensor | slice) -> Self:
+        """From a batch of one unit, the rows at index[groups, units, rows], or a slice of them."""
+
+        def pick(part: Tensor) -> Tensor:
+            if isinstance(rows, slice):
+                return part[:, :, rows]
+            return torch.unflatten(part[0, 0].index_select(0, rows.flatten()), 0, rows.shape)
+
+        return replace(self, **{key: pick(part) for key, part in vars(self).items()})
 
 
 def clip_factors(norms: Tensor, bound: Tensor) -> Tensor:
@@ -75,6 +85,8 @@ class Constants:
     """M for one record."""
     strong_convexity: float = 0.0
     """μ"""
+    starting_loss: float = np.inf
+    """A bound on any row's loss at w₀."""
 
 
 @dataclass(frozen=True)

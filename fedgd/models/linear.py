@@ -1,0 +1,150 @@
+"""Linear models. A record's gradient is slope × row, so it is never written out."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from numpy.typing import NDArray
+from torch import Tensor
+
+from fedgd.data.federation import Facts, Rows
+from fedgd.models.base import Batch, Constants, Evaluation, Gradients, Model
+from fedgd.models.losses import Loss
+from fedgd.randomness import Floats
+
+EVALUATION_FLOATS = 1 << 20
+
+
+@dataclass(frozen=True)
+class LinearBatch(Batch):
+    """x is flat and ends in the intercept's 1."""
+
+    norms: Tensor
+
+
+class LinearGradients(Gradients):
+    def __init__(self, slopes: Tensor, batch: LinearBatch) -> None:
+        self.slopes = slopes
+        """[runs, outputs, units, rows]"""
+        self.batch = batch
+
+    def record_norms(self) -> Tensor:
+        return self.slopes.square().sum(1).sqrt_().mul_(self.batch.norms)
+
+    def rescale(self, factors: Tensor) -> None:
+        self.slopes.mul_(factors[:, None]).nan_to_num_(0, 0, 0)
+
+    def clip_records(self, bound: Tensor) -> None:
+        if self.slopes.shape[1] > 1:
+            return super().clip_records(bound)
+        limit = (bound / self.batch.norms)[:, None]
+        self.slopes.nan_to_num_(0, 0, 0).clamp_(-limit, limit)
+
+    def messages(self, weights: Tensor) -> Tensor:
+        groups, units, rows, _ = self.batch.x.shape
+        weighted = (self.slopes * weights[:, None]).view(groups, -1, units, rows)
+        sums = weighted.transpose(1, 2) @ self.batch.x
+        return (
+            torch.unflatten(sums.transpose(1, 2), 1, (-1, self.slopes.shape[1]))
+            .transpose(2, 3)
+            .reshape(len(self.slopes), units, -1)
+        )
+
+    def total(self, weights: Tensor) -> Tensor:
+        x = self.batch.x.flatten(1, 2)
+        weighted = (self.slopes * weights[:, None]).view(len(x), -1, x.shape[1])
+        return torch.bmm(weighted, x).view(len(self.slopes), -1)
+
+
+class Linear(Model):
+    """Parameters are a matrix [outputs, width], whose last column is the intercept if any."""
+
+    method = "closed form"
+
+    def __init__(self, name: str, loss: Loss, facts: Facts, intercept: bool) -> None:
+        self.name, self.loss, self.intercept = name, loss, intercept
+        self.outputs = len(facts.labels or ()) if loss.task == "classes" else 1
+        self.features = math.prod(facts.shape)
+        self.width = self.features + intercept
+        self.size = self.outputs * self.width
+        self.floats_per_row = 3 * self.outputs
+        self.flops_per_row = 4 * self.size
+        self.row_norm = math.hypot(facts.row_norm, intercept)
+        """X, with the intercept."""
+        self.target_bound = facts.target_bound
+
+    def start(self) -> Floats:
+        return np.zeros(self.size)
+
+    def constants(self, radius: float, curvature: tuple[float, float] | None = None) -> Constants:
+        least, most = curvature or (0.0, self.row_norm**2)
+        low, high = self.loss.curvature
+        slope = self.loss.slope_bound(self.row_norm * radius + self.target_bound)
+        worst_target = self.target_bound if self.loss.task == "regression" else 0.0
+        y = torch.tensor([[worst_target]], dtype=torch.float64)
+        return Constants(
+            convex=self.loss.convex,
+            gradient_bound=slope * self.row_norm,
+            smoothness=high * most,
+            record_smoothness=high * self.row_norm**2,
+            strong_convexity=low * least,
+            starting_loss=float(self.loss.value(y.new_zeros(self.outputs, 1), y)),
+        )
+
+    def batch(self, x: Tensor, y: Tensor) -> LinearBatch:
+        x = F.pad(x.flatten(3), (0, 1), value=1) if self.intercept else x.flatten(3)
+        return LinearBatch(x, y.to(x), torch.linalg.vector_norm(x, dim=3))
+
+    def gradients(self, w: Tensor, batch: Batch) -> Gradients:
+        assert isinstance(batch, LinearBatch)
+        x = batch.x.flatten(1, 2)
+        scores = torch.bmm(w.view(len(x), -1, self.width), x.mT).view(len(w), self.outputs, -1)
+        slopes = self.loss.slope(scores, batch.y.flatten(1)[:, None])
+        return LinearGradients(slopes.unflatten(2, batch.y.shape[1:]), batch)
+
+    def scores(self, w: Floats, x: NDArray[Any]) -> Iterator[tuple[slice, Tensor, Tensor]]:
+        """In float64, a chunk at a time: which rows, their features, and [runs, outputs, rows]."""
+        matrix = torch.from_numpy(w).reshape(-1, self.width)
+        count = max(64, EVALUATION_FLOATS // max(self.features, len(matrix)))
+        for first in range(0, len(x), count):
+            part = slice(first, first + count)
+            features = torch.from_numpy(x[part]).flatten(1).double()
+            scores = matrix[:, : self.features] @ features.T
+            if self.intercept:
+                scores += matrix[:, -1:]
+            yield part, features, scores.view(len(w), self.outputs, -1)
+
+    def evaluate(self, w: Floats, rows: Rows, weights: Floats, gradient: bool) -> Evaluation:
+        loss = torch.zeros(len(w), dtype=torch.float64)
+        total = loss.new_zeros(len(w), self.outputs, self.features + 1)
+        for part, x, scores in self.scores(w, rows.x):
+            y = torch.from_numpy(rows.y[part]).double()[None, None]
+            weight = torch.from_numpy(weights[part])
+            loss += self.loss.value(scores, y)[:, 0] @ weight
+            if gradient:
+                slopes = self.loss.slope(scores, y).mul_(weight)
+                total[..., :-1] += slopes @ x
+                total[..., -1] += slopes.sum(2)
+        flat = total[..., : self.width].reshape(len(w), -1).numpy()
+        return Evaluation(loss.numpy(), flat if gradient else None)
+
+    def predict(self, w: Floats, x: NDArray[Any]) -> NDArray[Any]:
+        def decide(scores: Tensor) -> Tensor:
+            if self.loss.task == "classes":
+                return scores.max(1).indices
+            return scores[:, 0].gt(0).long() if self.loss.task == "binary" else scores[:, 0]
+
+        return torch.cat([decide(scores) for _, _, scores in self.scores(w, x)], 1).numpy()
+
+    def module(self, w: Floats) -> torch.nn.Module:
+        matrix = torch.from_numpy(w).view(self.outputs, self.width).float()
+        # On the meta device the layer draws no start from torch's global generator.
+        layer = torch.nn.Linear(self.features, self.outputs, self.intercept, device="meta")
+        layer.weight = torch.nn.Parameter(matrix[:, : self.features].contiguous())
+        if self.intercept:
+            layer.bias = torch.nn.Parameter(matrix[:, -1].contiguous())
+        return layer

@@ -1,0 +1,77 @@
+"""The true objective f(w) = Σ p_i f_i(w) + (λ/2)‖w‖². It needs everyone's rows."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+import torch
+
+from fedgd.data.federation import Rows
+from fedgd.models.base import Model
+from fedgd.models.linear import Linear
+from fedgd.randomness import Floats, Ints
+
+MAX_GRAM_WIDTH = 3000
+
+
+def squares(w: Floats) -> Floats:
+    """‖w‖² along the last axis."""
+    result: Floats = np.einsum("...i,...i->...", w, w)
+    return result
+
+
+@dataclass(frozen=True, eq=False)
+class Objective:
+    model: Model
+    rows: Rows
+    weights: Floats
+    """γ_j = p_i/n_i for each row."""
+    l2: float
+
+    def value(self, w: Floats) -> Floats:
+        """[runs], for w[runs, size]"""
+        return self.model.evaluate(w, self.rows, self.weights, False).loss + self._penalty(w)
+
+    def value_and_gradient(self, w: Floats) -> tuple[Floats, Floats]:
+        found = self.model.evaluate(w, self.rows, self.weights, True)
+        assert found.gradient is not None
+        return found.loss + self._penalty(w), found.gradient + self.l2 * w
+
+    def _penalty(self, w: Floats) -> Floats:
+        return self.l2 / 2 * squares(w)
+
+    @cached_property
+    def spectrum(self) -> tuple[Floats, Floats] | None:
+        """The eigenvalues, rising, and eigenvectors of Σ γ_j x_j x_jᵀ, for a linear model."""
+        model = self.model
+        if not isinstance(model, Linear) or model.width > MAX_GRAM_WIDTH:
+            return None
+        gram = torch.zeros(model.width, model.width, dtype=torch.float64)
+        for part, x, _ in model.scores(model.start()[None], self.rows.x):
+            x = model.batch(x[None, None], x[None, None, :, 0]).x[0, 0]
+            gram.addmm_(x.T * torch.from_numpy(self.weights[part]), x)
+        values, vectors = torch.linalg.eigh(gram)
+        return values.clamp(min=0).numpy(), vectors.numpy()
+
+    @property
+    def curvature(self) -> tuple[float, float] | None:
+        """Λ_min and Λ. A smallest eigenvalue that is lost in rounding counts as 0."""
+        if self.spectrum is None:
+            return None
+        least, most = map(float, self.spectrum[0][[0, -1]])
+        return (least if least > 1e-12 * most else 0.0), most
+
+    def client_moments(self, w: Floats, sizes: Ints) -> tuple[Floats, Floats]:
+        """Each client's ‖mean loss gradient‖² and mean of ‖record gradient‖², at w[size]."""
+        model = self.model
+        assert isinstance(model, Linear)
+        owners = torch.from_numpy(np.repeat(np.arange(len(sizes)), sizes))
+        sums = torch.zeros(model.outputs, len(sizes), model.width, dtype=torch.float64)
+        records = sums.new_zeros(len(sizes))
+        for part, x, scores in model.scores(w[None], self.rows.x):
+            batch = model.batch(x[None, None], torch.from_numpy(self.rows.y[part])[None, None])
+            slopes = model.loss.slope(scores, batch.y)[0]
+            records.index_add_(0, owners[part], slopes.square().sum(0) * batch.norms[0, 0] ** 2)
+            for total, slope in zip(sums, slopes, strict=True):
+                total.index_add_(0, owners[part], slope[:, None] * batch.x[0, 0])
+        return sums.square().sum((0, 2)).numpy() / sizes**2, records.numpy() / sizes

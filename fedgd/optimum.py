@@ -1,0 +1,115 @@
+"""f* of a convex objective over a ball, with a certificate that holds however the solver did."""
+
+import copy
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+import numpy as np
+from scipy.optimize import OptimizeResult, minimize
+
+from fedgd.models.linear import Linear
+from fedgd.objective import Objective
+from fedgd.randomness import Floats
+
+SOLVER_FLOPS = 2e11
+"""What one solve may cost. Past it the certificate is wider, and stays true."""
+
+
+@dataclass(frozen=True, eq=False)
+class Optimum:
+    point: Floats
+    """ŵ, inside the ball."""
+    objective: float
+    """f(ŵ)"""
+    slack: float
+    """f(ŵ) − slack ≤ f*"""
+    error: float
+    """‖ŵ − w*‖ is at most this. inf without strong convexity."""
+    on_boundary: bool
+
+    @property
+    def lower_bound(self) -> float:
+        return self.objective - self.slack
+
+
+def project(w: Floats, radius: float) -> Floats:
+    length = float(np.linalg.norm(w))
+    return w if length <= radius else w * (radius / length)
+
+
+def find_optimum(objective: Objective, radius: float) -> Optimum | None:
+    """None where nothing can be certified: f is not convex, or may have no minimiser."""
+    model = objective.model
+    constants = model.constants(radius, objective.curvature)
+    convexity = constants.strong_convexity + objective.l2
+    if not (isinstance(model, Linear) and constants.convex and (convexity or radius < math.inf)):
+        return None
+    w = best = model.start()
+    upper, lower = math.inf, 0.0  # every loss is at least 0
+    for loss in model.loss.minorants():
+        smooth_model = copy.copy(model)
+        smooth_model.loss = loss
+        smooth = replace(objective, model=smooth_model)
+        w = _solve(smooth, _whitening(objective), w, radius)
+        value, gradient = (part[0] for part in smooth.value_and_gradient(w[None]))
+        lower = max(lower, value - _room_below(w, gradient, convexity, radius))
+        if (reached := float(objective.value(w[None])[0])) < upper:
+            best, upper = w, reached
+    slack = max(upper - float(lower), 0.0)
+    error = math.sqrt(2 * (slack + math.ulp(upper)) / convexity) if convexity else math.inf
+    return Optimum(best, upper, slack, error, bool(np.linalg.norm(best) > radius * (1 - 1e-6)))
+
+
+def _room_below(w: Floats, gradient: Floats, convexity: float, radius: float) -> float:
+    """How far the lower model ⟨∇f, u − w⟩ + (μ/2)‖u − w‖² falls below 0 over the ball."""
+    if not convexity:
+        return float(gradient @ w + radius * np.linalg.norm(gradient))
+    move = project(w - gradient / convexity, radius) - w
+    return -float(gradient @ move + convexity / 2 * move @ move)
+
+
+def _whitening(objective: Objective) -> Callable[[Floats], Floats]:
+    """A symmetric map that evens out the curvature, so that raw columns solve like scaled ones."""
+    if objective.spectrum is None:
+        return lambda v: v
+    values, vectors = objective.spectrum
+    root = np.sqrt(values + objective.l2 + 1e-10 * values[-1] + 1e-300)
+    matrix = (vectors / root) @ vectors.T
+    return lambda v: (v.reshape(-1, len(matrix)) @ matrix).ravel()
+
+
+def _solve(
+    objective: Objective, whiten: Callable[[Floats], Floats], start: Floats, radius: float
+) -> Floats:
+    """L-BFGS over all of space; then, if that leaves the ball, over its surface."""
+    evaluations = np.clip(
+        SOLVER_FLOPS / (len(objective.rows) * objective.model.flops_per_row), 20, 1000
+    )
+    options = {"maxfun": int(evaluations), "ftol": 0, "gtol": 1e-13, "maxcor": 30}
+
+    def descend(origin: Floats, on_surface: bool) -> Floats:
+        def evaluate(v: Floats) -> tuple[float, Floats]:
+            w = origin + whiten(v)
+            shrink = radius / float(np.linalg.norm(w)) if on_surface else 1.0
+            value, gradient = (part[0] for part in objective.value_and_gradient(shrink * w[None]))
+            if on_surface:
+                gradient = shrink * (gradient - w * (gradient @ w) / (w @ w))
+            return value, whiten(gradient)
+
+        def stop_far_outside(intermediate_result: OptimizeResult) -> None:
+            w = origin + whiten(intermediate_result.x)
+            if not on_surface and np.linalg.norm(w) > 10 * radius:
+                raise StopIteration
+
+        found = minimize(
+            evaluate, np.zeros_like(origin), jac=True, method="L-BFGS-B", options=options,
+            callback=stop_far_outside,
+        )  # fmt: skip
+        return origin + whiten(found.x)
+
+    free = descend(start, on_surface=False)
+    if np.linalg.norm(free) <= radius:
+        return free
+    edge = descend(project(free, radius), on_surface=True)
+    return edge * (radius / float(np.linalg.norm(edge)))

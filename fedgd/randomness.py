@@ -1,0 +1,99 @@
+"""Every draw of a run, from a cryptographic generator, addressed by purpose and round."""
+
+import hashlib
+import math
+import secrets
+from typing import Any
+
+import numpy as np
+import torch
+from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
+from numpy.typing import NDArray
+from torch import Tensor
+
+Floats = NDArray[Any]
+"""Of float64. NumPy's own annotations lose the element type in most arithmetic."""
+Ints = NDArray[Any]
+"""Of int64."""
+
+
+class Randomness:
+    """A secret key, from the operating system or, to simulate, from a seed."""
+
+    def __init__(self, seed: int | None) -> None:
+        seeded = hashlib.sha256(f"fedgd {seed}".encode()).digest()
+        self._key = secrets.token_bytes(32) if seed is None else seeded
+
+    def stream(self, *address: str | int) -> "Stream":
+        """The same address gives the same draws, and any other gives independent ones."""
+        return Stream(hashlib.blake2s(repr(address).encode(), key=self._key).digest())
+
+
+class Stream:
+    """AES-256 in counter mode. Two short draws give the same numbers as one long draw."""
+
+    def __init__(self, key: bytes) -> None:
+        self._cipher = Cipher(algorithms.AES(key), modes.CTR(bytes(16))).encryptor()
+
+    def _words(self, count: int) -> Ints:
+        return np.frombuffer(self._cipher.update(bytes(8 * count)), "<i8")
+
+    def seed(self) -> int:
+        """A seed for a generator that need not be secret, such as a dropout layer's."""
+        return int(self._words(1)[0]) % 2**63
+
+    def signed(self, *shape: int) -> Floats:
+        """Uniform on (−1, 1), symmetric, with 52 bits: Gaussian tails then reach 8.2σ."""
+        odd = self._words(math.prod(shape)) >> 11
+        odd |= 1
+        return (odd * 2.0**-52).reshape(shape)
+
+    def uniform(self, *shape: int) -> Floats:
+        """Uniform on (0, 1)."""
+        return np.abs(self.signed(*shape))
+
+    def normal(self, *shape: int) -> Tensor:
+        """Standard Gaussian, in float64."""
+        return torch.from_numpy(self.signed(*shape)).erfinv_().mul_(math.sqrt(2))
+
+    def integers(self, sizes: Ints, count: int) -> Ints:
+        """[len(sizes), count]: independent picks below each size."""
+        return (self.uniform(len(sizes), count) * sizes[:, None]).astype(np.int64)
+
+    def subsets(self, sizes: Ints, count: int) -> Ints:
+        """[len(sizes), count]: uniform subsets. A row's first min(size, count) entries count."""
+        picks = np.empty((len(sizes), count), np.int64)
+        crowded = sizes <= 4 * count
+        if crowded.any():
+            few = sizes[crowded, None]
+            width = max(count, int(few.max()))
+            keys = self.uniform(len(few), width) + (np.arange(width) >= few)
+            picks[crowded] = np.argsort(keys, axis=1)[:, :count]
+        # Elsewhere a repeat is rare, and drawing it again costs far less than a key for each row.
+        pending = np.flatnonzero(~crowded)
+        drawn = self.integers(sizes[pending], count)
+        while len(pending):
+            drawn.sort(axis=1)
+            row, column = np.nonzero(drawn[:, 1:] == drawn[:, :-1])
+            drawn[row, column] = self.integers(sizes[pending[row]], 1)[:, 0]
+            picks[pending] = drawn
+            again = np.unique(row)
+            pending, drawn = pending[again], drawn[again]
+        return picks
+
+    def poisson(self, sizes: Ints, rates: Floats) -> tuple[Ints, Ints]:
+        """Keep each index below a size with its rate. Returns padded picks, and their counts.
+
+        The gaps between kept indices are geometric, so the work follows the sample's size.
+        """
+        mean = float((sizes * rates).max())
+        width = min(int(mean + 4 * math.sqrt(mean)) + 4, int(sizes.max()))
+        with np.errstate(divide="ignore"):
+            log_miss = np.log1p(-rates)[:, None]
+        picks = np.full((len(sizes), 1), -1)
+        while (picks[:, -1] < sizes - 1).any():
+            skipped = np.log(self.uniform(len(sizes), width)) / log_miss
+            gaps = np.minimum(skipped, sizes[:, None]).astype(np.int64) + 1
+            picks = np.hstack([picks, picks[:, -1:] + gaps.cumsum(axis=1)])
+        counts = (picks[:, 1:] < sizes[:, None]).sum(axis=1)
+        return picks[:, 1 : 1 + counts.max()], counts
