@@ -1,0 +1,1 @@
+"""Differential privacy: the mechanisms, their accounts, and what they promise in words."""
