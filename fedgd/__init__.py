@@ -1,0 +1,38 @@
+"""Federated noisy gradient descent that states its privacy and its guarantee, then checks them."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from fedgd.errors import BudgetError, DivergenceError, FedgdError, InputError
+
+if TYPE_CHECKING:
+    from fedgd.catalogue import list as list
+    from fedgd.reporting import report as report
+    from fedgd.result import Result as Result
+    from fedgd.scenario import Scenario as Scenario
+    from fedgd.scenario.files import load_scenario as load_scenario
+    from fedgd.simulation import plan as plan
+    from fedgd.simulation import run as run
+
+__all__ = ["BudgetError", "DivergenceError", "FedgdError", "InputError"]
+
+# Imported on first use, because torch takes seconds. No module may share a name with these.
+_HOMES = {
+    "Result": "result",
+    "Scenario": "scenario",
+    "list": "catalogue",
+    "load_scenario": "scenario.files",
+    "plan": "simulation",
+    "report": "reporting",
+    "run": "simulation",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'fedgd' has no attribute {name!r}")
+    return getattr(import_module(f"fedgd.{_HOMES[name]}"), name)
+
+
+def __dir__() -> Any:
+    return sorted([*__all__, *_HOMES])

@@ -1,0 +1,3 @@
+from fedgd.cli import main
+
+main()

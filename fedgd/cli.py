@@ -1,0 +1,35 @@
+"""The `fedgd` command. Each module of fedgd.commands is one verb."""
+
+import gc
+import pkgutil
+import sys
+from importlib import import_module
+
+import typer
+
+import fedgd
+from fedgd import commands
+from fedgd.errors import FedgdError
+
+FIRST = ("run", "plan", "sweep", "list")
+
+
+def build() -> typer.Typer:
+    app = typer.Typer(
+        help=fedgd.__doc__, no_args_is_help=True, add_completion=False,
+        pretty_exceptions_enable=False, rich_markup_mode=None,
+    )  # fmt: skip
+    verbs = [module.name for module in pkgutil.iter_modules(commands.__path__)]
+    for verb in sorted(verbs, key=lambda verb: (*FIRST, verb).index(verb)):
+        app.command(verb)(import_module(f"fedgd.commands.{verb}").command)
+    return app
+
+
+def main() -> None:
+    try:
+        build()(prog_name="fedgd")
+    except (FedgdError, OSError, MemoryError) as error:
+        print(f"fedgd: {error or 'out of memory'}", file=sys.stderr)
+        sys.exit(error.exit_status if isinstance(error, FedgdError) else 1)
+    finally:
+        gc.freeze()  # spares the exit a last walk over torch's objects, a third of a second

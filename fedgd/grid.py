@@ -1,0 +1,65 @@
+"""A Flower Grid inside this process: it hands each Message to a ClientApp."""
+
+from collections.abc import Iterable
+from itertools import count
+
+from flwr.app import Context, Message, RecordDict
+from flwr.clientapp import ClientApp
+from flwr.serverapp import Grid
+from flwr.supercore.run import Run
+from flwr.supercore.task_identity import TaskIdentity
+
+SERVER = 1
+"""The node id that Flower gives the server."""
+
+
+def context(node: int) -> Context:
+    return Context(run_id=0, node_id=node, node_config={}, state=RecordDict(), run_config={})
+
+
+def _allow_messages() -> None:
+    """Flower builds no Message until its runtime has named the sender. That is private API."""
+    for name, value in (("run_id", 0), ("node_id", SERVER), ("task_id", 0)):
+        try:
+            getattr(TaskIdentity, name)
+        except RuntimeError:
+            setattr(TaskIdentity, name, value)
+
+
+class LocalGrid(Grid):
+    def __init__(self, app: ClientApp, nodes: int = 1) -> None:
+        """Node ids count up from SERVER + 1."""
+        _allow_messages()
+        self._app, self._run = app, Run.create_empty(0)
+        self._contexts = {node: context(node) for node in range(SERVER + 1, SERVER + 1 + nodes)}
+        self._replies: dict[str, Message] = {}
+        self._ids = count()
+
+    def set_run(self, run: Run) -> None:
+        self._run = run
+
+    @property
+    def run(self) -> Run:
+        return self._run
+
+    def create_message(
+        self, content: RecordDict, message_type: str, dst_node_id: int, group_id: str,
+        ttl: float | None = None,
+    ) -> Message:  # fmt: skip
+        return Message(content, dst_node_id, message_type, ttl=ttl, group_id=group_id)
+
+    def get_node_ids(self) -> Iterable[int]:
+        return list(self._contexts)
+
+    def push_messages(self, messages: Iterable[Message]) -> Iterable[str]:
+        replies = {str(next(self._ids)): reply for reply in self.send_and_receive(messages)}
+        self._replies |= replies
+        return list(replies)
+
+    def pull_messages(self, message_ids: Iterable[str]) -> Iterable[Message]:
+        return [self._replies.pop(key) for key in message_ids if key in self._replies]
+
+    def send_and_receive(
+        self, messages: Iterable[Message], *, timeout: float | None = None
+    ) -> Iterable[Message]:
+        return [self._app(sent, self._contexts[sent.metadata.dst_node_id]) for sent in messages]

@@ -1,0 +1,78 @@
+"""Is E g = ∇f? Gradients drawn at a frozen w, by the code that a run uses, against the truth."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from fedgd.block import Block
+from fedgd.data.federation import Rows
+from fedgd.descent import complete_gradient
+from fedgd.objective import Objective, squares
+from fedgd.planning import Plan
+from fedgd.randomness import Floats, Randomness
+from fedgd.stack import Stack
+from fedgd.verdict import BiasTest, examine_errors
+
+MAX_DRAWS = 1000
+FLOPS = 4e9
+"""What the draws at one point may cost, unless that would leave too few for a t-test."""
+
+
+@dataclass(frozen=True)
+class Clipping:
+    share: float
+    """Of the gradients that the clip shortens."""
+    bias: float
+    """‖E g − ∇f‖ at the last point, from the same draws with and without the clip."""
+
+
+class Probe:
+    def __init__(self, plan: Plan, rows: Rows) -> None:
+        estimator = plan.estimator
+        used = float(estimator.batches.divisors.sum()) * estimator.cohorts.rate
+        messages = estimator.cohorts.size * plan.model.size
+        cost = used * (plan.model.flops_per_row + 500) + 100 * messages
+        self.draws = int(np.clip(FLOPS / cost, 40, MAX_DRAWS))
+        self._runs = int(np.clip(FLOPS / 10 / cost, 1, 100))
+        self.plan, self._stack = plan, Stack([replace(plan, repeats=self._runs)])
+        self._randomness, self._round = Randomness(plan.scenario.seed), 0
+        self._block = Block(self._stack, rows, range(len(plan.facts.sizes)), self._randomness)
+
+    def _next(self, w: Floats) -> tuple[int, Floats, np.ndarray | None]:
+        self._round -= 1  # negative rounds share no draw with the run
+        stream = self._randomness.stream("cohort", self._round)
+        members = self.plan.estimator.cohorts.draw(stream, self._runs)
+        return self._round, np.tile(w, (self._runs, 1)), members
+
+    def gradients(self, w: Floats, count: int) -> Floats:
+        """At least `count` independent g at w[size]."""
+        drawn, plan = [], self.plan
+        for _ in range(0, count, self._runs):
+            round, point, members = self._next(w)
+            total = self._block.answer(round, point, members).astype(np.float64)
+            noise, l2 = np.array(plan.estimator.central_noise), np.array(plan.problem.l2)
+            drawn.append(complete_gradient(total, point, noise, l2, self._randomness, round))
+        return np.concatenate(drawn)
+
+    @property
+    def too_rare(self) -> bool:
+        """Whether a heavy client is drawn so seldom that its absence would look like a bias."""
+        cohorts = self.plan.estimator.cohorts
+        return bool(self.draws / 2 * cohorts.rate * cohorts.survival < 10 * cohorts.shares.max())
+
+    def unbiasedness(self, objective: Objective, w: Floats) -> BiasTest:
+        """A rejection must repeat on fresh draws, so a false alarm has chance near 1e-6."""
+        plan, truth = self.plan, objective.value_and_gradient(w[None])[1]
+        longest = plan.model.constants(float(np.linalg.norm(w))).gradient_bound
+        for count in (self.draws, 4 * self.draws):
+            drawn = self.gradients(w, count)
+            scale = longest if longest < np.inf else float(np.sqrt(squares(drawn).mean()))
+            test = examine_errors(drawn - truth, 30 * float(np.finfo(plan.dtype).eps) * scale)
+            if not test.detected:
+                break
+        return test
+
+    def clipping(self, points: list[Floats]) -> Clipping:
+        found = [self._block.probe(*self._next(w)) for w in points]
+        share = sum(shortened for shortened, _, _ in found) / max(sum(n for _, n, _ in found), 1)
+        return Clipping(share, float(np.linalg.norm(found[-1][2].mean(axis=0))))

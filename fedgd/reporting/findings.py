@@ -1,0 +1,220 @@
+"""A summary in plain words. The terminal and the page say the same sentences."""
+
+import math
+from dataclasses import dataclass
+from pathlib import PurePath
+from typing import Any
+
+Summary = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Finding:
+    topic: str
+    text: str
+    verdict: str | None = None
+    observed: bool = False
+    """Whether it rests on the observer, and so is outside ε."""
+
+
+def number(value: float | None) -> str:
+    if value is None:
+        return "none"
+    return f"{value:,.0f}" if 1000 <= abs(value) < 1e7 else f"{value:.3g}"
+
+
+def upward(epsilon: float) -> str:
+    """Three digits, rounded up: a printed ε is never less than the one spent."""
+    unit = 10.0 ** (math.floor(math.log10(epsilon)) - 2) if epsilon else 1.0
+    return number(math.ceil(epsilon / unit - 1e-9) * unit)
+
+
+def count(amount: int, noun: str) -> str:
+    return f"{amount:,} {noun}{'s' * (amount != 1)}"
+
+
+def headline(s: Summary) -> str:
+    sizes = s["clients"]["sizes"]
+    amounts = {
+        "client": len(sizes),
+        "row": sum(sizes),
+        "round": s["rounds"],
+        "repeat": s["repeats"],
+    }
+    counted = ", ".join(count(amount, noun) for noun, amount in amounts.items())
+    return f"{s['model']['name']} on {PurePath(s['data']['source']).name}: {counted}"
+
+
+def settings(s: Summary) -> list[Finding]:
+    server, clients, model = s["server"], s["clients"], s["model"]
+    heard = f"{clients['per_round']:,} of {len(clients['sizes']):,} a round"
+    dropout = f", {clients['dropout']:.0%} drop out" if clients["dropout"] else ""
+    batch = f"batches of {clients['batch']}" if clients["batch"] else "full batches"
+    noise = f", {s['noise']} on each message" if s["noise"] else ""
+    schedule = "" if server["schedule"] == "constant" else f" × {server['schedule']}"
+    ball = f", in the ball of radius {number(server['radius'])}" if server["radius"] else ""
+    return [
+        Finding("Clients", f"{heard}{dropout}, {batch}{noise}"),
+        Finding(
+            "Model",
+            f"{count(model['parameters'], 'parameter')}, l2 = {model['l2']:g}; "
+            f"gradients: {model['gradients']}",
+        ),
+        Finding("Server", f"{server['optimizer']}, step {number(server['step'])}{schedule}{ball}"),
+    ]
+
+
+CONSTANTS = {
+    "gradient_bound": ("G", "longest record gradient"),
+    "smoothness": ("M", "smoothness"),
+    "strong_convexity": ("μ", "strong convexity"),
+    "distance": ("B", "distance from w₀ to w*"),
+    "starting_gap": ("C", "starting gap"),
+    "variance": ("σ²", "variance of g"),
+    "second_moment": ("L²", "second moment of g"),
+}
+
+
+def constants(s: Summary) -> Finding:
+    known = {CONSTANTS[key][0]: value for key, value in s["constants"].items() if value is not None}
+    return Finding("Constants", ", ".join(f"{key} = {number(v)}" for key, v in known.items()))
+
+
+def findings(s: Summary) -> list[Finding]:
+    """For a plan or a finished run, the verdicts first."""
+    found = [_bound("Guarantee", s["guarantee"])]
+    basic = s["second_moment_guarantee"]
+    if s["guarantee"]["name"] not in (None, basic["name"]):
+        found.append(_bound("L² bound", basic))
+    if s["extended_bound"]:
+        found.append(_bound("Extended", s["extended_bound"]))
+    if estimate := s.get("estimate"):
+        text = (
+            f"{estimate['quantity']} {number(estimate['measured'])}, against "
+            f"{estimate['formula']} = {number(estimate['bound'])} with "
+            f"M ≈ {number(estimate['smoothness'])} seen along the run. "
+            "This is an estimate, not a guarantee."
+        )
+        found.append(Finding("Estimate", text, observed=True))
+    found.append(_second_moment(s["second_moment"]))
+    found += filter(None, (_bias(s), _clipping(s), _privacy(s), _model(s)))
+    return found
+
+
+def _bound(topic: str, entry: Summary) -> Finding:
+    if entry["bound"] is None:
+        return Finding(topic, f"{entry['reason']}.", entry["verdict"])
+    formula = f"{number(entry['bound'])} = {entry['formula']}"
+    if entry["measured"] is None:
+        reason = f" Not checked: {entry['reason']}." if entry["reason"] else ""
+        return Finding(
+            topic, f"expected {entry['quantity']} ≤ {formula}.{reason}", entry["verdict"]
+        )
+    text = f"{entry['quantity']} {number(entry['measured'])}, bound {formula}"
+    if entry["allowance"] > entry["bound"] / 100:
+        text += f", plus {number(entry['allowance'])} for the precision of f*"
+    elif entry["bound"]:
+        text += f" (ratio {entry['measured'] / entry['bound']:.2g})"
+    if entry["verdict"] != "holds":
+        text += f"; {entry['reason']}"
+    if entry["informative"] is False:
+        text += ". Not informative: an untrained model meets it"
+    return Finding(topic, f"{text}.", entry["verdict"], observed=True)
+
+
+def _second_moment(entry: Summary) -> Finding:
+    measured = "" if entry["measured"] is None else f"mean ‖g‖² {number(entry['measured'])}"
+    if entry["bound"] is None:
+        text = f"{measured}{'; ' * bool(measured)}{entry['reason']}."
+    else:
+        reason = f"; {entry['reason']}" if entry["verdict"] not in ("holds", None) else ""
+        text = f"{measured}{', ' * bool(measured)}L² = {number(entry['bound'])}{reason}."
+    return Finding("E‖g‖² ≤ L²", text, entry["verdict"])
+
+
+def _bias(s: Summary) -> Finding | None:
+    if not (test := s.get("unbiasedness")):
+        return None
+    error = max(test[point]["standard_error"] for point in ("start", "end"))
+    text = f"{test['verdict']}, testing at the start and the end (standard error {error:.2g})."
+    return Finding("E g = ∇f", text, observed=True)
+
+
+def _clipping(s: Summary) -> Finding | None:
+    clipping = s.get("clipping")
+    if not clipping or clipping["bias_bound"] == 0:
+        return None
+    text = (
+        f"{clipping['share']:.0%} of gradients were clipped, over the start and the end; "
+        f"the bias at the end is {number(clipping['bias'])}"
+    )
+    limit = f" (at most {number(clipping['bias_bound'])})" if clipping["bias_bound"] else ""
+    return Finding("Clipping", f"{text}{limit}.", observed=True)
+
+
+def _privacy(s: Summary) -> Finding | None:
+    if not (privacy := s["privacy"]):
+        return None
+    if privacy["epsilon"] is None:
+        return Finding("Privacy", " ".join(privacy["statement"]))
+    bound = " (an upper bound)" if privacy["accounting"] != "tight" else ""
+    amount = (
+        f"ε = {upward(privacy['epsilon'])}{bound}, δ = {privacy['delta']:g}, by {privacy['trust']} "
+        f"{privacy['mechanism'].title()} noise (multiplier {number(privacy['noise_multiplier'])}, "
+        f"clip {number(privacy['clip'])})."
+    )
+    return Finding("Privacy", " ".join([amount, *privacy["statement"]]))
+
+
+def _model(s: Summary) -> Finding | None:
+    final, parts = s["final"], []
+    if final["test_accuracy"] is not None:
+        parts.append(
+            f"test accuracy {final['test_accuracy']:.1%} "
+            f"(the commonest class: {final['commonest_class']:.1%})"
+        )
+    others = {
+        "mean_client_accuracy": "mean of the clients' accuracies {:.1%}",
+        "train_accuracy": "training accuracy {:.1%}",
+        "test_r2": "test R² {:.3f}",
+    }
+    parts += [text.format(final[key]) for key, text in others.items() if final.get(key) is not None]
+    if final["objective"] is not None:
+        best = s["optimum"]["objective"]
+        where = " on the ball's surface" if s["optimum"]["on_boundary"] else ""
+        optimum = "" if best is None else f", f* = {best:.4g}{where}"
+        parts.append(
+            f"objective {final['objective']:.4g} from {s['start']['objective']:.4g}{optimum}"
+        )
+    if not parts:
+        return None
+    return Finding("Result", f"{s['model']['saved']}: {'; '.join(parts)}.", observed=True)
+
+
+def notes(s: Summary) -> list[str]:
+    """What the user should know besides, and what to try."""
+    found, privacy, final = [], s["privacy"], s["final"]
+    if s["stopped"]:
+        found.append(s["stopped"])
+    elif s["rounds"] < s["rounds_planned"]:
+        found.append(f"The run ended in round {s['rounds']}, before a client passed its budget.")
+    if s["rounds_planned"] < (s["rounds_asked"] or 0):
+        found.append(
+            f"The budget pays for {s['rounds_planned']:,} of {s['rounds_asked']:,} rounds."
+        )
+    if final["objective"] and final["objective"] > s["start"]["objective"] and not s["stopped"]:
+        found.append("The model is worse than its start: try a lower server.step, or less noise.")
+    if privacy and privacy["clip_rule"] == "unbiased" and privacy["epsilon"] is not None:
+        found.append(
+            'privacy.clip = "accurate" often gives a better model at this ε, without the guarantee.'
+        )
+    faults = s.get("faults", [])
+    for fault in faults[:5]:
+        names = ", ".join(s["clients"]["names"][index] for index in fault["clients"][:3])
+        effect = ", so that round is biased" if fault["lost"] else ""
+        found.append(
+            f"Round {fault['round']}: from {names or 'a node'}, {fault['reason']}{effect}."
+        )
+    if len(faults) > 5:
+        found.append(f"summary.json lists {len(faults) - 5:,} more such replies.")
+    return found + list(s["data"]["notes"])

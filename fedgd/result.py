@@ -1,0 +1,47 @@
+"""What a run returns."""
+
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import safetensors.torch
+import torch
+
+from fedgd import folder
+from fedgd.outcome import OBSERVED_COLUMNS, Columns
+from fedgd.promise import Summary
+from fedgd.reporting import render
+
+if TYPE_CHECKING:
+    import pandas
+
+
+@dataclass(frozen=True, eq=False)
+class Result:
+    summary: Summary
+    """As in summary.json."""
+    columns: Columns = field(repr=False)
+    model: torch.nn.Module
+    """The first repeat's, as a plain module on coded rows."""
+    coding: dict[str, Any] = field(repr=False)
+    """How raw rows are coded for the model."""
+    folder: Path | None = None
+
+    @cached_property
+    def history(self) -> "pandas.DataFrame":
+        """As in rounds.csv."""
+        import pandas
+
+        return pandas.DataFrame(self.columns).astype({"round": int})
+
+    def save(self, path: Path) -> None:
+        observed = [name for name in self.columns if name in OBSERVED_COLUMNS or "measured" in name]
+        weights = {key: value.detach().cpu().clone(memory_format=torch.contiguous_format)
+                   for key, value in self.model.state_dict().items()}  # fmt: skip
+        folder.write(path / folder.MODEL, safetensors.torch.save(weights))
+        folder.write(path / folder.CODING, folder.to_json(self.coding))
+        history = folder.to_csv(self.columns, observed if self.summary["privacy"] else [])
+        folder.write(path / folder.HISTORY, history)
+        folder.write(path / folder.REPORT, render(self.summary, self.columns))
+        folder.write(path / folder.SUMMARY, folder.to_json(self.summary))

@@ -1,0 +1,147 @@
+"""The Flower Strategy and ServerApp. They see messages and nothing else, on any Grid."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from logging import INFO
+
+import numpy as np
+from flwr.app import (
+    ArrayRecord,
+    ConfigRecord,
+    Context,
+    Message,
+    MessageType,
+    MetricRecord,
+    RecordDict,
+)
+from flwr.common import log
+from flwr.serverapp import Grid, ServerApp
+from flwr.serverapp.strategy import Strategy
+
+from fedgd import wire
+from fedgd.cohorts import ABSENT
+from fedgd.descent import Descent
+
+
+@dataclass(frozen=True)
+class Fault:
+    """A reply that was wanted and could not be used, or one that was not wanted."""
+
+    round: int
+    clients: range
+    reason: str
+    lost: bool
+    """Whether these clients' part is missing from the round's sum."""
+
+
+class NoisyDescent(Strategy):
+    """Asks the nodes that host a round's cohort for their sums, and takes the step."""
+
+    def __init__(self, descent: Descent) -> None:
+        self.descent = descent
+        self.hosts: dict[int, range] = {}
+        """The clients that each node hosts."""
+        self.faults: list[Fault] = []
+        self._asked: dict[int, range] = {}
+        self._dtype = descent.stack.first.dtype
+
+    def summary(self) -> None:
+        plan = self.descent.stack.first
+        log(INFO, "\t└──> %s rounds of step %.3g", plan.rounds, plan.problem.step)
+
+    def iterate(self) -> ArrayRecord:
+        return ArrayRecord({"w": wire.pack(self.descent.w.astype(self._dtype))})
+
+    def meet(self, grid: Grid, timeout: float | None = None) -> None:
+        """Ask each node that is not yet known which clients it hosts."""
+        strangers = [node for node in grid.get_node_ids() if node not in self.hosts]
+        questions = [Message(RecordDict(), node, MessageType.QUERY) for node in strangers]
+        for reply in grid.send_and_receive(questions, timeout=timeout) if questions else ():
+            self.hosts[reply.metadata.src_node_id] = wire.read_hosting_reply(reply)
+
+    def configure_train(
+        self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
+    ) -> Iterable[Message]:
+        if not self.hosts:
+            self.meet(grid)
+        members, messages = self.descent.choose_cohort(), []
+        self._asked = {}
+        for node, clients in sorted(self.hosts.items(), key=lambda host: host[1].start):
+            own = None
+            if members is not None:
+                # A node learns of its own clients only: the rest of the cohort may be secret.
+                hosted = (members >= clients.start) & (members < clients.stop)
+                own = np.where(hosted, members, ABSENT)[:, hosted.any(axis=0)]
+            if own is None or own.size:
+                content = wire.train_request(server_round, arrays["w"], own)
+                messages.append(Message(content, node, MessageType.TRAIN))
+                self._asked[node] = clients
+        return messages
+
+    def aggregate_train(
+        self, server_round: int, replies: Iterable[Message]
+    ) -> tuple[ArrayRecord | None, MetricRecord | None]:
+        sums, reasons = {}, {}
+        for reply in replies:
+            node = reply.metadata.src_node_id
+            if node not in self._asked or node in sums:
+                clients = self.hosts.get(node, range(0))
+                self.faults.append(Fault(server_round, clients, "an unwanted reply", lost=False))
+                continue
+            try:
+                sums[node] = self._checked(reply, server_round)
+            except (KeyError, ValueError) as problem:
+                reasons[node] = str(problem)
+        total = np.zeros_like(self.descent.w)
+        for node, clients in self._asked.items():  # a fixed order, so that rounding is too
+            if node in sums:
+                total += sums[node]
+            else:
+                reason = reasons.get(node, "no reply in time")
+                self.faults.append(Fault(server_round, clients, reason, lost=True))
+        self.descent.step(total)
+        return self.iterate(), None
+
+    def _checked(self, reply: Message, round: int) -> np.ndarray:
+        if reply.has_error():
+            raise ValueError(f"an error: {reply.error.reason}")
+        answered, total = wire.read_train_reply(reply)
+        if answered != round:
+            raise ValueError(f"a late reply, for round {answered}")
+        if total.shape != self.descent.w.shape:
+            raise ValueError(f"a reply of shape {total.shape}")
+        if not np.isfinite(total).all():
+            raise ValueError("a reply that is not finite")
+        return total
+
+    def configure_evaluate(
+        self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
+    ) -> Iterable[Message]:
+        """Clients are never asked for a loss: it would leave them without noise."""
+        return []
+
+    def aggregate_evaluate(
+        self, server_round: int, replies: Iterable[Message]
+    ) -> MetricRecord | None:
+        return None
+
+
+def server_app(strategy: NoisyDescent, go_on: Callable[[], bool]) -> ServerApp:
+    """Runs the remaining rounds. `go_on` is called after each, and may end the run."""
+    app = ServerApp()
+
+    @app.main()
+    def main(grid: Grid, context: Context) -> None:
+        descent, config = strategy.descent, ConfigRecord()
+        timeout = descent.stack.first.scenario.deployment.timeout
+        arrays: ArrayRecord | None = strategy.iterate()
+        # Strategy.start would log every round, and can neither stop early nor resume.
+        while arrays is not None and not descent.finished:
+            round = descent.round + 1
+            messages = strategy.configure_train(round, arrays, config, grid)
+            replies = grid.send_and_receive(messages, timeout=timeout)
+            arrays, _ = strategy.aggregate_train(round, replies)
+            if not go_on():
+                break
+
+    return app

@@ -1,0 +1,77 @@
+"""What the commands print. Text is never read as markup, so users' names stay as they are."""
+
+import contextlib
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+if TYPE_CHECKING:
+    from fedgd.training import Progress
+
+STYLES = {"holds": "bold green", "violated": "bold red", "inconclusive": "bold yellow"}
+
+
+def table(title: str, rows: Iterable[tuple[str, str | Text]]) -> None:
+    grid = Table.grid(padding=(0, 2))
+    grid.add_column(style="bold", no_wrap=True)
+    grid.add_column(overflow="fold")
+    for topic, text in rows:
+        grid.add_row(Text(topic), Text.assemble(text))
+    console = Console(highlight=False)
+    console.print(Text(title, "bold"), soft_wrap=True)
+    # Outside a terminal each row is one line, which other programs can search.
+    width = console.width if console.is_terminal else 10_000
+    for line in console.render_lines(grid, console.options.update(width=width), pad=False):
+        text = Text.assemble(*((part.text, part.style or "") for part in line))
+        text.rstrip()
+        console.print(text, soft_wrap=True)
+
+
+def show(summary: dict[str, Any], with_settings: bool = False, report: Path | None = None) -> None:
+    from fedgd.reporting import findings
+
+    listed = findings.findings(summary)
+    if with_settings:
+        listed = [*findings.settings(summary), findings.constants(summary), *listed]
+    rows: list[tuple[str, str | Text]] = []
+    for finding in listed:
+        verdict = f"{finding.verdict}: " if finding.verdict else ""
+        outside = " [outside ε]" if finding.observed and summary["privacy"] else ""
+        style = STYLES.get(finding.verdict or "", "bold")
+        rows.append(
+            (finding.topic, Text.assemble((verdict, style), finding.text, (outside, "dim")))
+        )
+    rows += [("Note", note) for note in findings.notes(summary)]
+    table(findings.headline(summary), rows)
+    if report:
+        print(f"Report: {report}")
+
+
+@contextlib.contextmanager
+def progress() -> Iterator[Callable[["Progress"], None] | None]:
+    """A bar on standard error, if that is a terminal, and the callback that moves it."""
+    from rich import progress as bars
+
+    console = Console(stderr=True)
+    if not console.is_terminal:
+        yield None
+        return
+    columns = (
+        bars.TextColumn("{task.description}"), bars.BarColumn(24), bars.MofNCompleteColumn(),
+        bars.TextColumn("{task.fields[loss]}"), bars.TimeRemainingColumn(), "left",
+    )  # fmt: skip
+    with bars.Progress(*columns, console=console, transient=True) as bar:
+        task = bar.add_task("preparing", total=None, loss="")
+
+        def on_round(now: "Progress") -> None:
+            stage = "round" if now.round < now.rounds else "checking"
+            bar.update(task, description=stage, completed=now.round, total=now.rounds)
+            if now.objective is not None:
+                outside = " (outside ε)" if now.private else ""
+                bar.update(task, loss=f"loss {now.objective:.4g}{outside}")
+
+        yield on_round

@@ -1,0 +1,65 @@
+"""What server and nodes say to each other, as Flower records."""
+
+from typing import Any
+
+import numpy as np
+from flwr.app import Array, ArrayRecord, ConfigRecord, Message, RecordDict
+from numpy.typing import NDArray
+
+from fedgd.randomness import Ints
+
+RAW = "raw"
+"""Bare bytes: Flower's own NumPy format would take a third of a small round."""
+DTYPES = ("float32", "float64", "int64")
+
+
+def pack(values: NDArray[Any]) -> Array:
+    return Array(values.dtype.name, values.shape, RAW, values.tobytes())
+
+
+def unpack(array: Array) -> NDArray[Any]:
+    """Read-only. Raises ValueError if the array is not what it says."""
+    if array.stype != RAW or array.dtype not in DTYPES:
+        raise ValueError(f"an array of type {array.stype} {array.dtype}")
+    return np.frombuffer(array.data, array.dtype).reshape(array.shape)
+
+
+def train_request(round: int, w: Array, members: Ints | None) -> RecordDict:
+    arrays = {"w": w} if members is None else {"w": w, "members": pack(members)}
+    return RecordDict({"arrays": ArrayRecord(arrays), "config": ConfigRecord({"round": round})})
+
+
+def read_train_request(message: Message) -> tuple[int, NDArray[Any], Ints | None]:
+    arrays, round = _record(message, "arrays", ArrayRecord), _whole(message, "round")
+    return round, unpack(arrays["w"]), unpack(arrays["members"]) if "members" in arrays else None
+
+
+def train_reply(round: int, total: NDArray[Any]) -> RecordDict:
+    arrays = ArrayRecord({"sum": pack(total)})
+    return RecordDict({"arrays": arrays, "config": ConfigRecord({"round": round})})
+
+
+def read_train_reply(message: Message) -> tuple[int, NDArray[Any]]:
+    return _whole(message, "round"), unpack(_record(message, "arrays", ArrayRecord)["sum"])
+
+
+def hosting_reply(clients: range) -> RecordDict:
+    return RecordDict({"config": ConfigRecord({"first": clients.start, "stop": clients.stop})})
+
+
+def read_hosting_reply(message: Message) -> range:
+    return range(_whole(message, "first"), _whole(message, "stop"))
+
+
+def _record(message: Message, key: str, kind: type) -> Any:
+    record = message.content[key]
+    if not isinstance(record, kind):
+        raise ValueError(f"{key} is not an {kind.__name__}")
+    return record
+
+
+def _whole(message: Message, key: str) -> int:
+    value = _record(message, "config", ConfigRecord)[key]
+    if not isinstance(value, int):
+        raise ValueError(f"{key} is not a whole number")
+    return value
