@@ -1,0 +1,1 @@
+"""Questions about many runs: sweeps, comparisons, and a forecast in place of a run."""
