@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 from fedgd.errors import BudgetError, DivergenceError, FedgdError, InputError
 
 if TYPE_CHECKING:
+    from fedgd.auditing import audit as audit
     from fedgd.catalogue import list as list
     from fedgd.reporting import report as report
     from fedgd.result import Result as Result
@@ -20,6 +21,7 @@ __all__ = ["BudgetError", "DivergenceError", "FedgdError", "InputError"]
 _HOMES = {
     "Result": "result",
     "Scenario": "scenario",
+    "audit": "auditing",
     "list": "catalogue",
     "load_scenario": "scenario.files",
     "plan": "simulation",

@@ -138,7 +138,7 @@ def _privacy(plan: Plan) -> Summary | None:
     return {
         "epsilon": privacy.epsilon,
         "target": terms.epsilon,
-        "delta": 0.0 if terms.mechanism == "duchi" else account.delta,
+        "delta": privacy.delta,
         "unit": terms.unit,
         "trust": terms.trust,
         "mechanism": terms.mechanism,

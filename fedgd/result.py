@@ -12,6 +12,7 @@ from fedgd import folder
 from fedgd.outcome import OBSERVED_COLUMNS, Columns
 from fedgd.promise import Summary
 from fedgd.reporting import render
+from fedgd.scenario import Scenario
 
 if TYPE_CHECKING:
     import pandas
@@ -26,6 +27,7 @@ class Result:
     """The first repeat's, as a plain module on coded rows."""
     coding: dict[str, Any] = field(repr=False)
     """How raw rows are coded for the model."""
+    scenario: Scenario = field(repr=False)
     folder: Path | None = None
 
     @cached_property

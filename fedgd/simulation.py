@@ -97,4 +97,4 @@ def _finished(path: Path, made: Plan, federation: Federation) -> Result:
     if summary["stopped"]:
         raise InputError(f"{path} cannot go on. {summary['stopped']}")
     model.load_state_dict(safetensors.torch.load_file(path / folder.MODEL))
-    return Result(summary, folder.read_history(path), model, federation.coding, path)
+    return Result(summary, folder.read_history(path), model, federation.coding, made.scenario, path)

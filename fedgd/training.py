@@ -175,7 +175,9 @@ class Training:
         summary["stopped"] = str(failure) if failure else None
         columns = outcome.history() | {"seconds": self.seconds[: self.descent.round]}
         model = self.plan.model.module(outcome.models[0])
-        result = Result(summary, columns, model, self.federation.coding, self.path)
+        result = Result(
+            summary, columns, model, self.federation.coding, self.plan.scenario, self.path
+        )
         if self.path:
             result.save(self.path)
             if failure is None or isinstance(failure, DivergenceError):

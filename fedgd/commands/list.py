@@ -5,6 +5,11 @@ from fedgd.data import BUILT_IN
 
 def command() -> None:
     """List the shipped scenarios and the built-in data."""
-    terminal.table("Scenarios: fedgd run NAME", fedgd.list().items())
-    print()
+    from fedgd.scenario.files import load_scenario
+
+    titles = fedgd.list()
+    studies = {name: titles.pop(name) for name in [*titles] if load_scenario(name).sweep}
+    for heading, listed in (("Scenarios: fedgd run", titles), ("Studies: fedgd sweep", studies)):
+        terminal.table(f"{heading} NAME", listed.items())
+        print()
     terminal.table("Data: --set data.source=NAME", BUILT_IN.items())

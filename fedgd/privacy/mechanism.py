@@ -35,6 +35,12 @@ class Mechanism:
     """The most rounds that a client is charged for. A run ends before it would pass this."""
     secret_cohort: bool
     """Whether the claim rests on a hidden sample of clients: then all pay for every round."""
+    replaces: bool
+    """Whether neighbours replace a unit's data, which doubles the sensitivity."""
+
+    @property
+    def delta(self) -> float:
+        return 0.0 if self.terms.mechanism == "duchi" else self.account.delta
 
     @property
     def epsilon(self) -> float:
@@ -159,7 +165,9 @@ def build_mechanism(
         central = z * float(in_sum.max())
     else:
         stage = Stage(Gaussian(), z * in_sum.max() / math.sqrt(cohorts.quorum) / cohorts.weights)
-    return Mechanism(terms, clip, account, stage, central, rounds, cap(rounds), secret_cohort)
+    return Mechanism(
+        terms, clip, account, stage, central, rounds, cap(rounds), secret_cohort, replaces
+    )
 
 
 def _local_stage(terms: Privacy, z: float, reach: Floats, clip: float, size: int) -> Stage | None:

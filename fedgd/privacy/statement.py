@@ -12,7 +12,7 @@ ADVERSARIES = {
 def neighbours(mechanism: Mechanism) -> str:
     if mechanism.terms.unit == "record":
         return "adding or removing one record"
-    if mechanism.terms.trust == "local" or mechanism.account.release.population:
+    if mechanism.replaces:
         return "replacing all of one client's data"
     if mechanism.secret_cohort:
         return "adding or removing one client"

@@ -9,9 +9,20 @@ from fedgd.scenario.data import Data
 from fedgd.scenario.deployment import Deployment
 from fedgd.scenario.noise import Noise, Privacy
 from fedgd.scenario.section import Count, Section, Whole
+from fedgd.scenario.sweep import Sweep
 from fedgd.scenario.training import Clients, Model, Server
 
-__all__ = ["Clients", "Data", "Deployment", "Model", "Noise", "Privacy", "Scenario", "Server"]
+__all__ = [
+    "Clients",
+    "Data",
+    "Deployment",
+    "Model",
+    "Noise",
+    "Privacy",
+    "Scenario",
+    "Server",
+    "Sweep",
+]
 
 MAX_ROUNDS = 1_000_000
 MAX_REPEATS = 100_000
@@ -38,6 +49,7 @@ class Scenario(Section):
     privacy: Privacy | None = None
     server: Server = Server()
     deployment: Deployment = Deployment()
+    sweep: Sweep | None = None
 
     def anchored(self, folder: Path) -> Self:
         tables = {key: value.anchored(folder) for key, value in self if isinstance(value, Section)}
