@@ -12,7 +12,7 @@ MISSING = ("", "?", "na", "n/a", "#n/a", "<na>", "nan", "null")
 _NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?", re.ASCII)
 _THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2}([ ,]\d{3})+(\.\d*)?", re.ASCII)
 _DECIMAL_COMMA = re.compile(r"[+-]?[\d. ]*,\d+([eE][+-]?\d+)?", re.ASCII)
-_AMBIGUOUS_COMMA = re.compile(r"[+-]?[1-9]\d{0,2},\d{3}", re.ASCII)
+_AMBIGUOUS = re.compile(r"[+-]?[1-9]\d{0,2}[,.]\d{3}", re.ASCII)
 _SWAPPED_MARKS = str.maketrans(",.", ".,")
 
 
@@ -67,12 +67,20 @@ POINT = Notation()
 
 
 def notation(declared: str | None, separator: str, sample: Iterable[str]) -> Notation:
-    """The scenario's decimal mark, or else a comma if some cell can only be read with one."""
+    """The scenario's decimal mark, or else the one that the sample's numbers call for.
+
+    Where 1,234 or 1.234 could be either, the mark is the other one, so that the cell is refused.
+    """
     if declared:
         return Notation(declared, grouped=True)
-    commas = (word for word in sample if "," in word and _DECIMAL_COMMA.fullmatch(_plain(word)))
-    certain = any(separator == ";" or not _AMBIGUOUS_COMMA.fullmatch(word) for word in commas)
-    return Notation("," if certain else ".")
+    words = [_plain(word) for word in sample if "," in word or "." in word]
+    commas = [word for word in words if _DECIMAL_COMMA.fullmatch(word)]
+    points = [word for word in words if _NUMBER.fullmatch(word)]
+    if separator == ";":
+        is_comma = bool(commas) or (bool(points) and all(map(_AMBIGUOUS.fullmatch, points)))
+    else:
+        is_comma = not all(map(_AMBIGUOUS.fullmatch, commas))
+    return Notation("," if is_comma else ".")
 
 
 def level(word: str, value: float) -> str:

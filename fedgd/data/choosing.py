@@ -6,7 +6,7 @@ import numpy as np
 
 from fedgd.data import inference
 from fedgd.data.cells import listed_level, listing, spell
-from fedgd.data.coding import Category, Classes, Coding, Feature, Image, Number, match
+from fedgd.data.coding import LARGEST, Category, Classes, Coding, Feature, Image, Number, match
 from fedgd.data.sources import Source
 from fedgd.data.table import Mask, Table, Words
 from fedgd.errors import InputError, nearest
@@ -42,6 +42,8 @@ class Declared:
         return [name for name in (*self.ranges, *self.categories) if name not in others]
 
     def number(self, name: str, limits: tuple[float, float] | None) -> Number:
+        if not self.scaled:
+            _check_size(name, limits)
         fill = 0.0 if limits is None else limits[0] / 2 + limits[1] / 2
         return Number(name=name, range=limits, fill=fill, scaled=self.scaled)
 
@@ -53,8 +55,7 @@ class Declared:
 
     def image(self, name: str, stored: tuple[int, ...], is_bytes: bool) -> Image:
         limits = self.ranges.get(name, self.ranges.get(EVERY_COLUMN, _BYTE if is_bytes else None))
-        if limits is not None and max(map(abs, limits)) > 1e30:
-            raise InputError(f"data.ranges: the range of {name!r} is too wide for an image")
+        _check_size(name, limits)
         is_picture = is_bytes or self.loss == "cnn"
         is_flat = is_picture and len(stored) == 2
         is_last = is_picture and len(stored) == 3 and stored[2] <= 4 < stored[0]
@@ -135,6 +136,11 @@ class Declared:
             )
 
 
+def _check_size(name: str, limits: tuple[float, float] | None) -> None:
+    if limits is not None and max(map(abs, limits)) > LARGEST:
+        raise InputError(f"data.ranges: the range of {name!r} must lie within ±{LARGEST:g}")
+
+
 def _columns(source: Source, declared: Declared) -> list[str]:
     for name in declared.features:
         source.table.column(name)
@@ -189,19 +195,23 @@ def public_coding(scenario: Scenario, source: Source) -> Coding:
 def fitted_coding(scenario: Scenario, source: Source, train: Mask) -> tuple[Coding, list[str]]:
     """The coding, with whatever is not declared taken from the training rows, and its notes."""
     declared, table = Declared(scenario, source), source.table
-    features, notes, guessed = [], [], []
+    features, notes, guessed, left_out = [], [], [], []
     for name in _columns(source, declared):
         if feature := _declared_feature(table, name, declared):
             features.append(feature)
         elif reason := inference.unusable(table, name, train):
             notes.append(f"Left out {name!r}: {reason}.")
+            left_out.append(name)
         else:
             features.append(feature := inference.feature_of(table, name, train, declared.scaled))
             if isinstance(feature, Category):
                 guessed.append(name)
     if guessed:
         notes.append(f"Read as categories: {listing(guessed)}.")
-    return declared.coding(features, _fitted_target(declared, table, train)), notes
+    if notes and not features:
+        raise InputError(f"there is no column to predict {source.target!r} from. {notes[0]}")
+    coding = declared.coding(features, _fitted_target(declared, table, train))
+    return coding.model_copy(update={"left_out": tuple(left_out)}), notes
 
 
 def _fitted_target(declared: Declared, table: Table, train: Mask) -> Number | Classes:

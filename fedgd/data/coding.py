@@ -53,7 +53,7 @@ class Number(_Value):
 
     def read(self, table: Table) -> NDArray[Any]:
         values = table.numbers(self.name)
-        if self.bound > LARGEST and (huge := np.abs(values, dtype=float) > LARGEST).any():
+        if self.range is None and (huge := np.abs(values, dtype=float) > LARGEST).any():
             row = int(huge.argmax())
             problem = f"{values[row]:g} is too large to use unscaled; give a range in data.ranges"
             raise table.error(row, self.name, problem)
@@ -205,6 +205,8 @@ class Coding(_Value):
     features: tuple[Annotated[Feature, Field(discriminator="kind")], ...]
     target: Annotated[Number | Classes, Field(discriminator="kind")]
     unit_rows: bool
+    left_out: tuple[str, ...] = ()
+    """Columns that the scenario does not ignore, but that cannot be features."""
 
     @property
     def shape(self) -> tuple[int, ...]:

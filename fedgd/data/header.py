@@ -1,17 +1,25 @@
 """Where a file's rows begin, and what its columns are called."""
 
+import math
 import re
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import pairwise
+from statistics import median
 
-from fedgd.data.cells import fold
+from fedgd.data.cells import POINT, fold
 from fedgd.errors import InputError, nearest
 from fedgd.scenario import Data
 
 HEAD_ROWS = 1000
 """How many rows are looked at to lay a file out."""
-_POSITION = re.compile(r"column\d+")
+POSITION = re.compile(r"column([1-9]\d{0,5})", re.ASCII)
+"""What the columns of a file without a header are called."""
+
+
+class WidthError(InputError):
+    """A file without a header has another number of columns than the scenario names."""
 
 
 @dataclass(frozen=True)
@@ -37,21 +45,21 @@ def find_header(file: str, head: Sequence[Sequence[str]], data: Data) -> Header:
     filled = [sum(map(bool, row)) for row in head]
     if not any(filled):
         raise InputError(f"{file} is empty")
-    fullest = 0
+    fullest, typical = 0, median(filter(None, filled))
     for index, row in enumerate(head):
-        if filled[index] > fullest and _is_header(row, data):
+        if filled[index] > max(fullest, typical / 2) and _is_header(row, data):
             return Header(_checked(file, row), index + 1, _notes(file, head[:index], row))
         fullest = max(fullest, filled[index])
 
     width = common_width(head)
-    start = next(i for i, count in enumerate(filled) if count > 1 or count == min(fullest, 2))
-    start = start if width > 2 else next(i for i, count in enumerate(filled) if count)
+    # With no header, only a lone cell above a wider table is taken for a title.
+    start = next(i for i, count in enumerate(filled) if count > (fullest > 2))
     if data.columns is not None:
         count = len(data.columns)
         if count > width or any(any(row[count:]) for row in head[start:] if len(row) == width):
-            raise InputError(f"{file} has {width} columns, but data.columns names {count}")
+            raise WidthError(f"{file} has {width} columns, but data.columns names {count}")
         names = (*data.columns, *[""] * (width - count))
-    elif any(_POSITION.fullmatch(name) for name in data.named):
+    elif any(POSITION.fullmatch(name) for name in data.named):
         names = tuple(f"column{i + 1}" for i in range(width))
     else:
         wanted, row = next(iter(data.named), ""), head[filled.index(fullest)]
@@ -64,9 +72,14 @@ def find_header(file: str, head: Sequence[Sequence[str]], data: Data) -> Header:
 
 
 def _is_header(row: Sequence[str], data: Data) -> bool:
-    if data.columns is None:
-        return names_in(row, data) > 0
-    return {fold(cell) for cell in row if cell} == {fold(name) for name in data.columns}
+    if data.columns is not None:
+        return 2 * len({*map(fold, row)} & {*map(fold, data.columns)}) > len(data.columns)
+    if names_in([cell for cell in row if math.isinf(POINT.value(cell))], data):
+        return True
+    # A row of data may hold a number that is also a name. Headers count up, as 0, 1, 2 or years.
+    numbers = [value for cell in row if math.isfinite(value := POINT.value(cell))]
+    counts_up = all(a < b and b.is_integer() for a, b in pairwise([-1.0, *numbers]))
+    return counts_up and names_in(row, data) > 0
 
 
 def _checked(file: str, row: Sequence[str]) -> tuple[str, ...]:

@@ -27,6 +27,10 @@ def load(scenario: Scenario) -> Federation:
         return quadratic(scenario)
     if name is None:
         return federate(scenario, read_source(scenario.data, scenario.privacy is not None))
+    return federate(scenario, _built_in(scenario, name))
+
+
+def _built_in(scenario: Scenario, name: str) -> Source:
     if scenario.data.test is not None:
         raise InputError(f"{name} has no test file; use data.test_fraction")
     whole = bundled(name)
@@ -36,8 +40,7 @@ def load(scenario: Scenario) -> Federation:
         {k: v for k, v in whole.ranges.items() if k in source.table.columns},
         {k: v for k, v in whole.categories.items() if k in source.table.columns},
     )
-    source = replace(source, ranges=ranges, categories=categories, credit=whole.credit)
-    return federate(scenario, source)
+    return replace(source, ranges=ranges, categories=categories, credit=whole.credit)
 
 
 def federate(scenario: Scenario, source: Source, coding: Coding | None = None) -> Federation:

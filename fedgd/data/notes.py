@@ -1,14 +1,17 @@
 """Telling the user what coding did to the rows."""
 
+from collections.abc import Container, Iterable
 from typing import Any
 
 import numpy as np
 
 from fedgd.data.cells import listing
-from fedgd.data.coding import Category, Classes, Coding, Number, match
+from fedgd.data.coding import Category, Classes, Coding, Feature, Number, match
 from fedgd.data.federation import Rows
 from fedgd.data.sources import NAMELESS, Source
+from fedgd.data.table import Table
 from fedgd.scenario import Scenario
+from fedgd.scenario.data import EVERY_COLUMN
 
 
 def public_notes(coding: Coding) -> list[str]:
@@ -21,18 +24,18 @@ def public_notes(coding: Coding) -> list[str]:
     return [rule for kind, rule in rules.items() if kind in kinds]
 
 
-def coding_notes(
-    scenario: Scenario, source: Source, coding: Coding, train: Rows, test: Rows
+def cell_notes(
+    table: Table, columns: Iterable[Feature | Classes], ranged: Container[str]
 ) -> list[str]:
-    table, data = source.table, scenario.data
+    """How many cells were filled or not known, and how many of the `ranged` columns' clamped."""
     missing: dict[str, Any] = {}
     clamped, unlisted = {}, {}
-    for feature in (*coding.features, coding.target):
+    for feature in columns:
         name = feature.name
         if isinstance(feature, Number):
             values = table.numbers(name)
             missing[name] = np.count_nonzero(np.isnan(values))
-            if feature.range is not None and (name in data.ranges or "*" in data.ranges):
+            if feature.range is not None and name in ranged:
                 low, high = np.array(feature.range)
                 clamped[name] = np.count_nonzero((values < low) | (values > high))
         elif isinstance(feature, Category):
@@ -40,7 +43,7 @@ def coding_notes(
             counts = column.counts() * (match(column, feature.levels) < 0)
             missing[name] = int(counts[np.isnan(column.values)].sum())
             unlisted[name] = int(counts.sum()) - missing[name]
-    notes = [
+    return [
         f"{sum(counts.values()):,} {what}, in {listing([k for k, n in counts.items() if n])}."
         for what, counts in (
             ("missing value(s) were filled", missing),
@@ -49,6 +52,14 @@ def coding_notes(
         )
         if any(counts.values())
     ]
+
+
+def coding_notes(
+    scenario: Scenario, source: Source, coding: Coding, train: Rows, test: Rows
+) -> list[str]:
+    table, data = source.table, scenario.data
+    ranged = table.columns if EVERY_COLUMN in data.ranges else data.ranges
+    notes = cell_notes(table, (*coding.features, coding.target), ranged)
     if isinstance(coding.target, Classes):
         labels, name = coding.target.labels, coding.target.name
         if not (data.positive or name in data.categories or name in source.categories):

@@ -1,8 +1,9 @@
 """Excel and OpenDocument workbooks."""
 
 from pathlib import Path
+from typing import Any
 
-from python_calamine import CalamineError, CalamineWorkbook
+from python_calamine import CalamineError, CalamineSheet, CalamineWorkbook
 
 from fedgd.data.cells import notation, spell
 from fedgd.data.header import HEAD_ROWS, find_header, names_in
@@ -18,8 +19,9 @@ def read_sheet(path: Path, data: Data) -> Table:
             if data.sheet is not None and data.sheet not in book.sheet_names:
                 near = nearest(data.sheet, book.sheet_names)
                 raise InputError(f"{path} has no sheet {data.sheet!r}; the nearest is {near!r}")
+            merges = path.suffix.lower() != ".ods"
             sheets = {
-                name: book.get_sheet_by_name(name).to_python(skip_empty_area=False)
+                name: _cells(book.get_sheet_by_name(name, load_merged_cells=merges), merges)
                 for name in ([data.sheet] if data.sheet is not None else book.sheet_names)
             }
     except CalamineError as error:
@@ -44,3 +46,13 @@ def read_sheet(path: Path, data: Data) -> Table:
         if name
     }
     return Table(path.name, columns, lambda row: f"{path.name}, row {kept[row] + 1}", header.notes)
+
+
+def _cells(sheet: CalamineSheet, merges: bool) -> list[list[Any]]:
+    """The sheet's rows. A cell that is merged down a column stands for each of its rows."""
+    rows = sheet.to_python(skip_empty_area=False)
+    for (top, left), (bottom, right) in sheet.merged_cell_ranges if merges else ():
+        if left == right and top < len(rows) and left < len(rows[top]):
+            for row in rows[top + 1 : bottom + 1]:
+                row[left] = rows[top][left]
+    return rows

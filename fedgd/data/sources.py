@@ -3,7 +3,7 @@
 import glob
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -18,7 +18,7 @@ from fedgd.errors import InputError, nearest
 from fedgd.scenario.data import Data, InMemory
 
 _WORKBOOKS = (".xlsx", ".xlsm", ".xls", ".xlsb", ".ods")
-_SPLITS = {"train": False, "training": False, "test": True, "testing": True}
+SPLITS = {"train": False, "training": False, "test": True, "testing": True}
 _TOTAL = re.compile(r"(grand )?(total|sum)s?:?", re.IGNORECASE)
 NAMELESS = "(none)"
 """The client of rows whose client column is empty."""
@@ -46,6 +46,10 @@ class Source:
             test=None if self.test is None else self.test[rows],
             owners=None if self.owners is None else self.owners[rows],
         )
+
+    def without(self, names: Collection[str]) -> "Source":
+        columns = {name: column for name, column in self.table.columns.items() if name not in names}
+        return replace(self, table=replace(self.table, columns=columns))
 
 
 @dataclass(frozen=True, eq=False)
@@ -161,9 +165,7 @@ def _tidied(table: Table, data: Data) -> Table:
     if not len(table):
         raise InputError(f"{table.name} has no rows")
     table = table.respelled(data.named)
-    for name, column in table.columns.items():
-        if isinstance(column, Words) and _ends_in_total(column):
-            raise table.error(len(table) - 1, name, "this looks like a row of totals; delete it")
+    _check_last_row(table, None if data.target in data.categories else data.target)
     if not data.missing:
         return table
     levels = {listed_level(value) for value in data.missing}
@@ -178,8 +180,20 @@ def _tidied(table: Table, data: Data) -> Table:
     return replace(table, columns={name: marked(c) for name, c in table.columns.items()})
 
 
-def _ends_in_total(column: Words) -> bool:
-    return bool(_TOTAL.fullmatch(column.at(-1)) and column.counts()[column.codes[-1]] == 1)
+def _check_last_row(table: Table, target: str | None) -> None:
+    """A row of totals, or a label that lost its end, would pass for one more client or class."""
+    for name, column in table.columns.items():
+        if not isinstance(column, Words) or column.counts()[column.codes[-1]] > 1:
+            continue
+        word = column.at(-1)
+        if _TOTAL.fullmatch(word):
+            raise table.error(len(table) - 1, name, "this looks like a row of totals; delete it")
+        if name == target and np.isinf(column.values[column.codes[-1]]):
+            levels, stub = column.levels(), listed_level(word)
+            whole = [level for level in levels if level.startswith(stub)]
+            if len(whole) > 1 and whole.count(stub) == 1 and len(set(levels)) > 2:
+                problem = f"{word[:60]!r} is only the start of a label. Is the file cut off?"
+                raise table.error(len(table) - 1, name, problem)
 
 
 def assemble(parts: Sequence[Part], data: Data) -> Source:
@@ -200,7 +214,7 @@ def assemble(parts: Sequence[Part], data: Data) -> Source:
         if data.split_column is None or part.is_test:
             tests.append(np.full(len(table), part.is_test))
         else:
-            tests.append(_test_rows(table, data.split_column))
+            tests.append(marked_test(table, data.split_column))
         kept = {k: v for k, v in table.columns.items() if k == target or k not in data.roles}
         tables.append(replace(table, columns=kept))
     is_split = data.split_column is not None or any(part.is_test for part in parts)
@@ -225,9 +239,9 @@ def _client(word: str) -> str:
     return re.sub(r"^(\d+)\.0+$", r"\1", word) or NAMELESS
 
 
-def _test_rows(table: Table, name: str) -> Mask:
+def marked_test(table: Table, name: str) -> Mask:
     column = table.words(name)
-    kinds = [_SPLITS.get(fold(level)) for level in column.levels()]
+    kinds = [SPLITS.get(fold(level)) for level in column.levels()]
     if (row := column.first(np.array([kind is None for kind in kinds]))) is not None:
         raise table.error(row, name, f'{column.at(row)[:60]!r} is neither "train" nor "test"')
     return np.array(kinds, np.bool_)[column.codes]

@@ -18,7 +18,7 @@ EVERY_COLUMN = "*"
 class InMemory:
     """A Python object that holds rows. A scenario refers to it and never copies or compares it."""
 
-    PREFIX = "<in memory: "
+    PREFIX = "<Python "
 
     def __init__(self, value: object) -> None:
         self.value = value
