@@ -5,6 +5,7 @@ from typing import Any, Protocol
 
 from flwr.app import Context, Message
 from flwr.clientapp import ClientApp
+from flwr.clientapp.typing import Mod
 from numpy.typing import NDArray
 
 from fedgd import wire
@@ -19,15 +20,15 @@ class Host(Protocol):
     def answer(self, round: int, w: NDArray[Any], members: Ints | None) -> NDArray[Any]: ...
 
 
-def client_app(host_of: Callable[[Context], Host]) -> ClientApp:
+def client_app(host_of: Callable[[Context], Host], *mods: Mod) -> ClientApp:
     """It tells which clients it hosts, and their weighted sum. Nothing else can leave it."""
     app = ClientApp()
 
-    @app.query()
+    @app.query(mods=[*mods])
     def hosting(message: Message, context: Context) -> Message:
         return Message(wire.hosting_reply(host_of(context).clients), reply_to=message)
 
-    @app.train()
+    @app.train(mods=[*mods])
     def train(message: Message, context: Context) -> Message:
         round, w, members = wire.read_train_request(message)
         total = host_of(context).answer(round, w, members)

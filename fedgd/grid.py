@@ -26,13 +26,13 @@ def _allow_messages() -> None:
             setattr(TaskIdentity, name, value)
 
 
-class LocalGrid(Grid):
-    def __init__(self, app: ClientApp, nodes: int = 1) -> None:
-        """Node ids count up from SERVER + 1."""
+class BasicGrid(Grid):
+    """All of a Grid but `get_node_ids` and `send_and_receive`."""
+
+    def __init__(self) -> None:
         _allow_messages()
-        self._app, self._run = app, Run.create_empty(0)
-        self._contexts = {node: context(node) for node in range(SERVER + 1, SERVER + 1 + nodes)}
-        self._replies: dict[str, Message] = {}
+        self._run = Run.create_empty(0)
+        self._unpulled: dict[str, Message] = {}
         self._ids = count()
 
     def set_run(self, run: Run) -> None:
@@ -48,16 +48,24 @@ class LocalGrid(Grid):
     ) -> Message:  # fmt: skip
         return Message(content, dst_node_id, message_type, ttl=ttl, group_id=group_id)
 
-    def get_node_ids(self) -> Iterable[int]:
-        return list(self._contexts)
-
     def push_messages(self, messages: Iterable[Message]) -> Iterable[str]:
         replies = {str(next(self._ids)): reply for reply in self.send_and_receive(messages)}
-        self._replies |= replies
+        self._unpulled |= replies
         return list(replies)
 
     def pull_messages(self, message_ids: Iterable[str]) -> Iterable[Message]:
-        return [self._replies.pop(key) for key in message_ids if key in self._replies]
+        return [self._unpulled.pop(key) for key in message_ids if key in self._unpulled]
+
+
+class LocalGrid(BasicGrid):
+    def __init__(self, app: ClientApp, nodes: int = 1) -> None:
+        """Node ids count up from SERVER + 1."""
+        super().__init__()
+        self._app = app
+        self._contexts = {node: context(node) for node in range(SERVER + 1, SERVER + 1 + nodes)}
+
+    def get_node_ids(self) -> Iterable[int]:
+        return list(self._contexts)
 
     def send_and_receive(
         self, messages: Iterable[Message], *, timeout: float | None = None

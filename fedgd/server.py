@@ -1,5 +1,6 @@
 """The Flower Strategy and ServerApp. They see messages and nothing else, on any Grid."""
 
+import time
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from logging import INFO
@@ -21,6 +22,7 @@ from flwr.serverapp.strategy import Strategy
 from fedgd import wire
 from fedgd.cohorts import ABSENT
 from fedgd.descent import Descent
+from fedgd.errors import FedgdError
 
 
 @dataclass(frozen=True)
@@ -52,18 +54,31 @@ class NoisyDescent(Strategy):
     def iterate(self) -> ArrayRecord:
         return ArrayRecord({"w": wire.pack(self.descent.w.astype(self._dtype))})
 
-    def meet(self, grid: Grid, timeout: float | None = None) -> None:
-        """Ask each node that is not yet known which clients it hosts."""
-        strangers = [node for node in grid.get_node_ids() if node not in self.hosts]
-        questions = [Message(RecordDict(), node, MessageType.QUERY) for node in strangers]
-        for reply in grid.send_and_receive(questions, timeout=timeout) if questions else ():
-            self.hosts[reply.metadata.src_node_id] = wire.read_hosting_reply(reply)
+    def meet(self, grid: Grid) -> None:
+        """Ask new nodes which clients they host, until every client has a node."""
+        plan = self.descent.stack.first
+        clients, wait = len(plan.facts.sizes), plan.scenario.deployment.wait
+        deadline = time.monotonic() + wait
+        while True:
+            strangers = [node for node in grid.get_node_ids() if node not in self.hosts]
+            questions = [Message(RecordDict(), node, MessageType.QUERY) for node in strangers]
+            for reply in grid.send_and_receive(questions, timeout=wait) if questions else ():
+                if reply.has_error():
+                    raise FedgdError(f"a node cannot start: {wire.printable(reply.error.reason)}")
+                self.hosts[reply.metadata.src_node_id] = wire.read_hosting_reply(reply)
+            hosted = sum(map(len, self.hosts.values()))
+            if hosted >= clients:
+                return
+            if time.monotonic() > deadline:
+                raise FedgdError(
+                    f"after deployment.wait = {wait:g} s, nodes host {hosted} of {clients} clients"
+                )
+            time.sleep(0.05)
 
     def configure_train(
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
     ) -> Iterable[Message]:
-        if not self.hosts:
-            self.meet(grid)
+        self.meet(grid)  # before the round is charged for, since a Grid may end the run here
         members, messages = self.descent.choose_cohort(), []
         self._asked = {}
         for node, clients in sorted(self.hosts.items(), key=lambda host: host[1].start):
@@ -72,7 +87,7 @@ class NoisyDescent(Strategy):
                 # A node learns of its own clients only: the rest of the cohort may be secret.
                 hosted = (members >= clients.start) & (members < clients.stop)
                 own = np.where(hosted, members, ABSENT)[:, hosted.any(axis=0)]
-            if own is None or own.size:
+            if clients and (own is None or own.size):
                 content = wire.train_request(server_round, arrays["w"], own)
                 messages.append(Message(content, node, MessageType.TRAIN))
                 self._asked[node] = clients
@@ -90,8 +105,10 @@ class NoisyDescent(Strategy):
                 continue
             try:
                 sums[node] = self._checked(reply, server_round)
-            except (KeyError, ValueError) as problem:
-                reasons[node] = str(problem)
+            except KeyError:
+                reasons[node] = "a malformed reply"
+            except ValueError as problem:
+                reasons[node] = wire.printable(str(problem))
         total = np.zeros_like(self.descent.w)
         for node, clients in self._asked.items():  # a fixed order, so that rounding is too
             if node in sums:
@@ -104,7 +121,7 @@ class NoisyDescent(Strategy):
 
     def _checked(self, reply: Message, round: int) -> np.ndarray:
         if reply.has_error():
-            raise ValueError(f"an error: {reply.error.reason}")
+            raise ValueError(f"no sum ({wire.printable(reply.error.reason)})")
         answered, total = wire.read_train_reply(reply)
         if answered != round:
             raise ValueError(f"a late reply, for round {answered}")

@@ -12,6 +12,21 @@ RAW = "raw"
 """Bare bytes: Flower's own NumPy format would take a third of a small round."""
 DTYPES = ("float32", "float64", "int64")
 
+FAILED, UNAVAILABLE = 2, 5
+"""Flower's error codes for a ClientApp that raised, and for a node that cannot be reached."""
+REFUSED = 100
+"""The error code of a node whose terms or ledger do not allow the run."""
+
+
+def printable(reason: str | None) -> str:
+    """A node's own words, made safe for a terminal."""
+    return "".join(c if c.isprintable() else " " for c in (reason or "")[:500])
+
+
+def reply_bytes(numbers: int) -> int:
+    """The most that an honest reply of this many numbers takes."""
+    return 8 * numbers + 4096
+
 
 def pack(values: NDArray[Any]) -> Array:
     return Array(values.dtype.name, values.shape, RAW, values.tobytes())

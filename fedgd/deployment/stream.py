@@ -6,7 +6,6 @@ certificate and a secret token. So only nodes that Flower has admitted can open 
 node whose stream breaks is simply invited again.
 """
 
-import itertools
 import logging
 import secrets
 import threading
@@ -21,14 +20,14 @@ import grpc
 from flwr.app import ConfigRecord, Error, Message, Metadata, RecordDict
 from flwr.serverapp import Grid
 
-from fedgd.deployment import wire
+from fedgd.deployment import frames
 from fedgd.deployment.keys import server_identity
 from fedgd.errors import FedgdError
+from fedgd.grid import BasicGrid
+from fedgd.wire import UNAVAILABLE, printable
 
 log = logging.getLogger(__name__)
 
-NODE_UNAVAILABLE = 5
-"""Flower's error code for a node that cannot be reached."""
 MAX_NODES = 1000
 INVITATION_SECONDS = 365 * 86400.0
 """An invitation is answered only when its stream ends, so it has to outlive the run."""
@@ -51,47 +50,34 @@ class _Stream:
     """It missed a deadline, and is left out until it answers."""
 
 
-class StreamGrid(Grid):
+class StreamGrid(BasicGrid):
     """`flower`'s nodes, as far as they have a stream open. Made by `streamed`."""
 
     def __init__(self, flower: Grid, reply_bytes: int) -> None:
+        super().__init__()
         self.flower = flower
         self.reply_bytes = reply_bytes
-        self.names: dict[int, str] = {}
+        self._known: dict[int, Any] = {}
+        """What Flower last said of each node."""
         self._tokens: dict[str, int] = {}
         self._streams: dict[int, _Stream] = {}
         self._replies: dict[str, Message | None] = {}
         """For each request that someone still waits for: its reply, once there is one."""
-        self._ids = itertools.count(1)
         self._changed = threading.Condition()
         self._closing = threading.Event()
-
-    def set_run(self, run: Any) -> None:
-        self.flower.set_run(run)
-
-    @property
-    def run(self) -> Any:
-        return self.flower.run
-
-    def create_message(
-        self,
-        content: RecordDict,
-        message_type: str,
-        dst_node_id: int,
-        group_id: str,
-        ttl: float | None = None,
-    ) -> Message:
-        return Message(content, dst_node_id, message_type, ttl=ttl, group_id=group_id)
 
     def get_node_ids(self) -> list[int]:
         with self._changed:
             return [node for node, stream in self._streams.items() if not stream.overdue]
 
+    def get_nodes(self) -> list[Any]:
+        return [self._known[node] for node in self.get_node_ids()]
+
     def push_messages(self, messages: Iterable[Message]) -> list[str]:
         ids = []
         for message in messages:
             ids.append(str(next(self._ids)))
-            request = _Request(ids[-1], message.metadata, wire.encode(message, ids[-1]))
+            request = _Request(ids[-1], message.metadata, frames.encode(message, ids[-1]))
             with self._changed:
                 stream = self._streams.get(message.metadata.dst_node_id)
                 if stream is None or stream.overdue:
@@ -121,9 +107,9 @@ class StreamGrid(Grid):
                 stream.overdue |= not replies.keys().isdisjoint(stream.unanswered)
         return [reply for reply in replies.values() if reply]
 
-    def serve(self, frames: Iterator[bytes], call: grpc.ServicerContext) -> Iterator[bytes]:
+    def serve(self, incoming: Iterator[bytes], call: grpc.ServicerContext) -> Iterator[bytes]:
         """One node's stream, on a thread of its own: a request out, its reply in, and again."""
-        token = dict(call.invocation_metadata()).get(wire.TOKEN_HEADER)
+        token = dict(call.invocation_metadata()).get(frames.TOKEN_HEADER)
         with self._changed:
             node = self._tokens.pop(str(token), None)
             if node is None or self._closing.is_set():
@@ -135,7 +121,7 @@ class StreamGrid(Grid):
                 self._end(stream)
         for request in iter(stream.outbox.get, None):
             yield request.frame
-            reply = self._reply_to(request, frames)
+            reply = self._reply_to(request, incoming)
             with self._changed:
                 stream.unanswered.pop(request.id, None)
                 stream.overdue &= bool(stream.unanswered)
@@ -143,14 +129,14 @@ class StreamGrid(Grid):
                     self._note(node, "its reply came late and was dropped")
                 self._deliver(request, reply)
 
-    def _reply_to(self, request: _Request, frames: Iterator[bytes]) -> Message:
+    def _reply_to(self, request: _Request, incoming: Iterator[bytes]) -> Message:
         try:
-            for frame in frames:
-                reply = wire.decode(frame)
+            for frame in incoming:
+                reply = frames.decode(frame)
                 if reply.metadata.reply_to_message_id == request.id:
                     return _reply(request, reply.content if reply.has_content() else reply.error)
                 self._note(request.metadata.dst_node_id, "a repeated reply was dropped")
-        except wire.FrameError as error:
+        except frames.FrameError as error:
             return _failure(request, f"its reply is malformed: {error}")
         except grpc.RpcError:
             pass
@@ -175,7 +161,7 @@ class StreamGrid(Grid):
             stream.outbox.put(None)
 
     def _note(self, node: int, event: str) -> None:
-        log.warning("Node %s: %s", self.names.get(node) or node, event)
+        log.warning("Node %s: %s", self._known[node].name or node, event)
 
     def keep_inviting(self, offer: dict[str, str | int]) -> None:
         """Until `close`, see that every node that Flower has online holds an invitation."""
@@ -185,7 +171,7 @@ class StreamGrid(Grid):
                 if node not in self._streams and self._is_answered(id, node):
                     del held[id]
             for info in self.flower.get_nodes():
-                self.names[info.node_id] = info.name
+                self._known[info.node_id] = info
                 # A node that restarted has lost its invitation, and shows a later activation.
                 life = (info.node_id, info.last_activated_at)
                 if life not in held.values() and info.node_id not in self._streams:
@@ -202,7 +188,7 @@ class StreamGrid(Grid):
             return True
         for answer in answers:
             if answer.has_error():
-                self._note(node, ascii(answer.error.reason)[1:-1][:300])
+                self._note(node, printable(answer.error.reason))
         return bool(answers)
 
     def _invitation(self, node: int, offer: dict[str, str | int]) -> Message:
@@ -210,7 +196,7 @@ class StreamGrid(Grid):
         with self._changed:
             self._tokens[token] = node
         content = RecordDict({"stream": ConfigRecord({**offer, "token": token})})
-        return Message(content, node, wire.INVITATION, ttl=INVITATION_SECONDS)
+        return Message(content, node, frames.INVITATION, ttl=INVITATION_SECONDS)
 
     def close(self) -> None:
         with self._changed:
@@ -227,16 +213,16 @@ def streamed(
 
     A reply of more than `reply_bytes` is refused unread. Port 0 takes any free one.
     """
-    grid = StreamGrid(flower, min(reply_bytes, wire.MAX_FRAME_BYTES))
-    identity = server_identity([wire.CERTIFIED_NAME])
+    grid = StreamGrid(flower, min(reply_bytes, frames.MAX_FRAME_BYTES))
+    identity = server_identity([frames.CERTIFIED_NAME])
     handler: grpc.RpcMethodHandler[bytes, bytes] = grpc.stream_stream_rpc_method_handler(grid.serve)
     options = (
-        *wire.KEEPALIVE,
+        *frames.KEEPALIVE,
         ("grpc.max_receive_message_length", grid.reply_bytes),
         ("grpc.so_reuseport", 0),  # or two runs would share a port, and each other's nodes
     )
     with ThreadPoolExecutor(MAX_NODES + 24) as threads:
-        service = grpc.method_handlers_generic_handler(wire.SERVICE, {wire.METHOD: handler})
+        service = grpc.method_handlers_generic_handler(frames.SERVICE, {frames.METHOD: handler})
         server = grpc.server(threads, [service], options=options)
         credentials = grpc.ssl_server_credentials([(identity.private, identity.public)])
         try:
@@ -269,8 +255,8 @@ def _reply(request: _Request, payload: RecordDict | Error) -> Message:
         ttl=asked.ttl,
         message_type=asked.message_type,
     )
-    return wire.message(metadata, payload)
+    return frames.message(metadata, payload)
 
 
 def _failure(request: _Request, reason: str) -> Message:
-    return _reply(request, Error(NODE_UNAVAILABLE, reason))
+    return _reply(request, Error(UNAVAILABLE, reason))

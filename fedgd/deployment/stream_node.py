@@ -7,12 +7,11 @@ import grpc
 from flwr.app import Context, Error, Message, RecordDict
 from flwr.clientapp import ClientApp
 
-from fedgd.deployment import wire
+from fedgd.deployment import frames
+from fedgd.errors import FedgdError
+from fedgd.wire import FAILED
 
 log = logging.getLogger(__name__)
-
-APP_FAILED = 2
-"""Flower's error code for a ClientApp that raised."""
 
 
 def accept_streams(app: ClientApp) -> ClientApp:
@@ -21,7 +20,7 @@ def accept_streams(app: ClientApp) -> ClientApp:
     The stream goes to the node config's "server-host", or else to the host in the invitation.
     """
 
-    @app.query(wire.INVITATION.partition(".")[2])
+    @app.query(frames.INVITATION.partition(".")[2])
     def serve(invitation: Message, context: Context) -> Message:
         offer = invitation.content.config_records["stream"]
         server = str(context.node_config.get("server-host") or offer["host"])
@@ -33,7 +32,7 @@ def accept_streams(app: ClientApp) -> ClientApp:
         except grpc.RpcError as error:
             # No retry here: while the run lasts, the server invites this node again.
             reason = f"its stream to {address} ended: {error.details()}"
-            return Message(Error(APP_FAILED, reason), reply_to=invitation)
+            return Message(Error(FAILED, reason), reply_to=invitation)
         return Message(RecordDict(), reply_to=invitation)
 
     return app
@@ -41,19 +40,19 @@ def accept_streams(app: ClientApp) -> ClientApp:
 
 def _serve(app: ClientApp, context: Context, address: str, certificate: str, token: str) -> None:
     options = (
-        *wire.KEEPALIVE,
-        ("grpc.ssl_target_name_override", wire.CERTIFIED_NAME),
-        ("grpc.max_receive_message_length", wire.MAX_FRAME_BYTES),
+        *frames.KEEPALIVE,
+        ("grpc.ssl_target_name_override", frames.CERTIFIED_NAME),
+        ("grpc.max_receive_message_length", frames.MAX_FRAME_BYTES),
     )
     credentials = grpc.ssl_channel_credentials(certificate.encode())
     replies: SimpleQueue[bytes | None] = SimpleQueue()
     with grpc.secure_channel(address, credentials, options) as channel:
         stream: grpc.StreamStreamMultiCallable[bytes, bytes] = channel.stream_stream(
-            f"/{wire.SERVICE}/{wire.METHOD}"
+            f"/{frames.SERVICE}/{frames.METHOD}"
         )
         try:
-            for frame in stream(iter(replies.get, None), metadata=((wire.TOKEN_HEADER, token),)):
-                replies.put(wire.encode(_answer(app, wire.decode(frame), context)))
+            for frame in stream(iter(replies.get, None), metadata=((frames.TOKEN_HEADER, token),)):
+                replies.put(frames.encode(_answer(app, frames.decode(frame), context)))
         finally:
             replies.put(None)
 
@@ -61,7 +60,9 @@ def _serve(app: ClientApp, context: Context, address: str, certificate: str, tok
 def _answer(app: ClientApp, request: Message, context: Context) -> Message:
     try:
         return app(request, context)
+    except FedgdError as error:
+        return Message(Error(FAILED, str(error)), reply_to=request)
     except Exception as error:
         log.exception("The ClientApp failed")
         # The exception's text may quote the node's data, so it stays here.
-        return Message(Error(APP_FAILED, f"it raised {type(error).__name__}"), reply_to=request)
+        return Message(Error(FAILED, f"it raised {type(error).__name__}"), reply_to=request)

@@ -15,7 +15,7 @@ from flwr.app import ArrayRecord, Context, Message, RecordDict
 from flwr.clientapp import ClientApp
 from flwr.supercore.task_identity import TaskIdentity
 
-from fedgd.deployment import stream, wire
+from fedgd.deployment import frames, stream
 from fedgd.deployment.stream import streamed
 from fedgd.deployment.stream_node import accept_streams
 from fedgd.errors import FedgdError
@@ -85,16 +85,16 @@ def serving(compute, nodes=(11, 12), reply_bytes=10_000):
 
 @contextmanager
 def by_hand(offer, token=None, certificate=None):
-    """A node's end that the test drives: the frames that come in, and a queue to send by."""
+    """A node's end that the test drives: the incoming that come in, and a queue to send by."""
     credentials = grpc.ssl_channel_credentials(certificate or offer["certificate"].encode())
-    options = [("grpc.ssl_target_name_override", wire.CERTIFIED_NAME)]
+    options = [("grpc.ssl_target_name_override", frames.CERTIFIED_NAME)]
     outbox = SimpleQueue()
     with grpc.secure_channel(f"127.0.0.1:{offer['port']}", credentials, options) as channel:
-        call = channel.stream_stream(f"/{wire.SERVICE}/{wire.METHOD}")
-        metadata = [(wire.TOKEN_HEADER, offer["token"] if token is None else token)]
-        frames = call(iter(outbox.get, None), metadata=metadata, timeout=60)
+        call = channel.stream_stream(f"/{frames.SERVICE}/{frames.METHOD}")
+        metadata = [(frames.TOKEN_HEADER, offer["token"] if token is None else token)]
+        incoming = call(iter(outbox.get, None), metadata=metadata, timeout=60)
         try:
-            yield frames, outbox
+            yield incoming, outbox
         finally:
             outbox.put(None)
 
@@ -151,41 +151,44 @@ def test_only_an_unused_invitation_opens_a_stream():
         with by_hand(offer):
             until(grid.get_node_ids)
             for token in ("guess", "", offer["token"]):
-                with by_hand(offer, token) as (frames, _), pytest.raises(grpc.RpcError) as refusal:
-                    next(frames)
+                with (
+                    by_hand(offer, token) as (incoming, _),
+                    pytest.raises(grpc.RpcError) as refusal,
+                ):
+                    next(incoming)
                 assert refusal.value.code() == grpc.StatusCode.UNAUTHENTICATED
             assert grid.get_node_ids() == [11]
 
 
 def test_a_node_talks_only_to_the_server_whose_certificate_it_was_sent():
     flower = Flower(None, [11])
-    other = stream.server_identity([wire.CERTIFIED_NAME]).public
+    other = stream.server_identity([frames.CERTIFIED_NAME]).public
     with streamed(flower, 10_000) as grid:
         offer = flower.invitations.get(timeout=60)
         with (
-            by_hand(offer, certificate=other) as (frames, _),
+            by_hand(offer, certificate=other) as (incoming, _),
             pytest.raises(grpc.RpcError) as error,
         ):
-            next(frames)
+            next(incoming)
         assert error.value.code() == grpc.StatusCode.UNAVAILABLE
         assert grid.get_node_ids() == []
 
 
 def test_malformed_repeated_and_misattributed_replies(caplog):
     flower = Flower(None, [11])
-    with streamed(flower, 10_000) as grid, by_hand(flower.invitations.get()) as (frames, outbox):
+    with streamed(flower, 10_000) as grid, by_hand(flower.invitations.get()) as (incoming, outbox):
         until(grid.get_node_ids)
 
         def exchange(number, answer):
             ids, replies = grid.push_messages([request(11, [number])]), []
-            for frame in answer(wire.decode(next(frames))):
+            for frame in answer(frames.decode(next(incoming))):
                 outbox.put(frame)
             until(lambda: replies.extend(grid.pull_messages(ids)) or replies)
             return replies[0]
 
         def echo_twice_as_another(asked):
             asked.metadata.dst_node_id = 99
-            return [wire.encode(Message(asked.content, reply_to=asked))] * 2
+            return [frames.encode(Message(asked.content, reply_to=asked))] * 2
 
         assert "malformed" in exchange(1.0, lambda _: [b"\xff\x80pickle"]).error.reason
         for number in (2.0, 3.0):
@@ -196,9 +199,9 @@ def test_malformed_repeated_and_misattributed_replies(caplog):
 
 def test_a_broken_stream_fails_its_request_without_waiting():
     flower = Flower(None, [11])
-    with streamed(flower, 10_000) as grid, by_hand(flower.invitations.get()) as (frames, _):
+    with streamed(flower, 10_000) as grid, by_hand(flower.invitations.get()) as (incoming, _):
         until(grid.get_node_ids)
-        threading.Thread(target=lambda: (next(frames), frames.cancel())).start()
+        threading.Thread(target=lambda: (next(incoming), incoming.cancel())).start()
         (reply,) = grid.send_and_receive([request(11)])
         assert "stream broke" in reply.error.reason
         until(lambda: not grid.get_node_ids())

@@ -7,6 +7,7 @@ from flwr.app import Error, Message, Metadata, RecordDict
 from flwr.app.message import make_message
 from flwr.common.serde import message_from_proto, message_to_proto
 from flwr.proto.message_pb2 import Message as Frame
+from flwr.supercore import telemetry
 
 from fedgd.errors import FedgdError
 
@@ -49,3 +50,8 @@ def message(metadata: Metadata, payload: RecordDict | Error) -> Message:
     if isinstance(payload, Error):
         return make_message(metadata, error=payload)
     return make_message(metadata, content=payload)
+
+
+def stop_telemetry() -> None:
+    """Flower reads its switch from the environment on import, which has happened by now."""
+    telemetry.FLWR_TELEMETRY_ENABLED = "0"
