@@ -327,6 +327,11 @@ _EXACT_CONVEX = (EXACT, CONVEX, MINIMISER, SMOOTH, FREE)
 BOUNDS = (
     _CONVEX,
     _CONVEX_FALLING,
+    # An exact projected step never raises f, so the mean's bound covers the last iterate.
+    Bound(
+        "exact convex, projected", "B²/(2ηt)", LAST_GAP, (EXACT, CONVEX, MINIMISER, SMOOTH),
+        _travel, lambda p: 1 / p.smoothness, (UP_TO_1_M,),
+    ),
     Bound(
         "smooth convex", "B²/(2ηt) + ησ²/max(1, 2 − 2Mη)", MEAN_GAP_AFTER,
         (CONVEX, MINIMISER, SMOOTH, VARIANCE),
@@ -447,6 +452,9 @@ def with_best_step(p: Problem, schedule: ScheduleName | None) -> Problem | None:
         trial = replace(p, step=0.0, schedule=schedule or bound.schedules[0])
         if not bound.obstacle(trial, any_step=True):
             trial = replace(trial, step=bound.rule(trial))
-            if 0 < trial.step < math.inf and not bound.obstacle(trial):
+            # Exact steps past 2/M swing to and fro, whatever a loose bound prefers.
+            limit = 2 / p.smoothness if p.exact and p.smoothness < math.inf else math.inf
+            steady = trial.step < limit or (schedule and trial.step < math.inf)
+            if trial.step > 0 and steady and not bound.obstacle(trial):
                 options.append((_rank(bound, trial), trial))
     return min(options, key=lambda option: option[0])[1] if options else None

@@ -12,6 +12,8 @@ from fedgd.objective import Objective
 from fedgd.optimum import Optimum
 from fedgd.scenario import Scenario
 
+FLAT = 1e-100
+"""Stands for M where f is constant, as step rules divide by it."""
 SOLVED = 1e-6
 """Under this slack, ŵ may stand for a free minimiser."""
 
@@ -31,7 +33,7 @@ def describe_problem(
     problem = Problem(
         rounds=rounds,
         convex=constants.convex,
-        smoothness=constants.smoothness + l2,
+        smoothness=max(constants.smoothness + l2, FLAT),
         strong_convexity=constants.strong_convexity + l2 if constants.convex else 0.0,
         distance=min(radius, by_penalty) if constants.convex else math.inf,
         starting_gap=constants.starting_loss,

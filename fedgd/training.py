@@ -116,7 +116,7 @@ class Training:
     def _after_round(self) -> bool:
         descent, round = self.descent, self.descent.round
         if self._simulated and self.strategy.faults:
-            self._raise_for(self.strategy.faults[0])
+            raise simulated_failure(descent, self.strategy.faults[0])
         seen = self.trace.see(round, descent.w)
         now = time.perf_counter()
         self.seconds[round - 1] = now - self._clock
@@ -127,12 +127,6 @@ class Training:
             self.on_round(Progress(round, self.plan.rounds, mean, bool(self.plan.privacy), **seen))
         self._clock = time.perf_counter()
         return not self._interrupted
-
-    def _raise_for(self, fault: Fault) -> None:
-        """No simulated client is meant to fail."""
-        if "not finite" in fault.reason:
-            raise self.descent.divergence(fault.round)
-        raise FedgdError(f"in round {fault.round} a simulated node gave {fault.reason}")
 
     def _save(self) -> None:
         if self.path is None:
@@ -186,6 +180,13 @@ class Training:
         if failure:
             raise failure
         return result
+
+
+def simulated_failure(descent: Descent, fault: Fault) -> FedgdError:
+    """No simulated client is meant to fail."""
+    if "not finite" in fault.reason:
+        return descent.divergence(fault.round)
+    return FedgdError(f"in round {fault.round} a simulated node gave {fault.reason}")
 
 
 def steady_seconds(seconds: np.ndarray) -> float | None:

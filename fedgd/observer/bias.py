@@ -64,10 +64,13 @@ class Probe:
         """A rejection must repeat on fresh draws, so a false alarm has chance near 1e-6."""
         plan, truth = self.plan, objective.value_and_gradient(w[None])[1]
         longest = plan.model.constants(float(np.linalg.norm(w))).gradient_bound
+        # Rounding errors over many like rows add up coherently, and are no bias of the method.
+        precision = max(float(np.finfo(plan.dtype).eps), 1e-13)
+        rounding = precision * (30 + len(objective.rows) ** 0.5)
         for count in (self.draws, 4 * self.draws):
             drawn = self.gradients(w, count)
             scale = longest if longest < np.inf else float(np.sqrt(squares(drawn).mean()))
-            test = examine_errors(drawn - truth, 30 * float(np.finfo(plan.dtype).eps) * scale)
+            test = examine_errors(drawn - truth, rounding * scale)
             if not test.detected:
                 break
         return test
