@@ -21,7 +21,7 @@ class Sweep(Section):
         """TOML reads a dotted key as nested tables."""
         if not isinstance(table, Mapping):
             return table
-        flat = {}
+        flat: dict[str, Any] = {}
         for key, value in table.items():
             if isinstance(value, Mapping):
                 flat |= {f"{key}.{inner}": values for inner, values in cls._dotted(value).items()}
