@@ -1,9 +1,9 @@
 """Client logic, written once for a block of clients: batch, gradient, clip, perturb, sum."""
 
 import math
-from collections.abc import Iterator
-from dataclasses import dataclass
-from functools import cached_property
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -13,33 +13,34 @@ from torch import Tensor
 
 from fedgd.cohorts import ABSENT
 from fedgd.data.federation import Rows
-from fedgd.errors import InputError
-from fedgd.layout import Selection
-from fedgd.models.base import Batch, Gradients, clip_factors
+from fedgd.hosted import Clip, Hosted, Piece
+from fedgd.layout import Selection, envelope
+from fedgd.local import LocalTraining
+from fedgd.models.base import clip_factors
 from fedgd.perturbations import Gaussian
-from fedgd.randomness import Floats, Ints, Randomness
+from fedgd.randomness import Floats, Ints, Randomness, Streams
 from fedgd.stack import Stack
 
-CHUNK_FLOATS = 1 << 22
+
+@dataclass(frozen=True, eq=False)
+class Cohort:
+    """The block's part of a round's cohort. All are [runs or 1, units]."""
+
+    clients: Ints
+    present: NDArray[Any]
+    """False for a unit that only pads."""
+    shares: Floats
+    """Each message's weight in the sum."""
+    scales: list[Floats]
+    """For each stage of noise."""
 
 
 @dataclass(frozen=True, eq=False)
 class Chunk:
-    batch: Batch
-    weights: Tensor
-    """[runs or 1, units, rows]"""
     units: slice
-
-
-@dataclass(frozen=True, eq=False)
-class Work:
-    """What one round asks of the block."""
-
-    chunks: Iterator[Chunk] | list[Chunk]
-    shares: Floats
-    """[runs or 1, units]: each message's weight in the sum."""
-    scales: list[Floats]
-    """[runs or 1, units], for each stage of noise."""
+    pieces: Iterable[Piece]
+    whole: bool
+    """Whether one piece holds all the rows of these units."""
 
 
 class Block:
@@ -48,147 +49,174 @@ class Block:
         plan = stack.first
         self.stack, self.clients, self.randomness = stack, clients, randomness
         self.model, self.estimator = plan.model, plan.estimator
-        self.dtype = plan.dtype
-        self.device = torch.device(plan.scenario.device)
-        if self.device.type == "cuda" and (self.device.index or 0) >= torch.cuda.device_count():
-            raise InputError(f'device = "{self.device}": torch finds no such GPU; use "cpu"')
-        sizes = plan.facts.sizes[clients.start : clients.stop]
-        self._firsts = np.concatenate([np.zeros(clients.start, np.int64), sizes.cumsum() - sizes])
-        y = torch.from_numpy(rows.y).to(self.device)
-        self._rows = self.model.batch(self._tensor(rows.x)[None, None], y[None, None])
-        self._clip = self._tensor(stack.each(lambda p: p.estimator.clip))[:, None]
+        self._hosted = Hosted(plan, rows, clients)
+        self._tensor = self._hosted.tensor
+        self._clip = Clip(self._tensor(stack.each(lambda p: p.estimator.clip))[:, None])
+        self._clips_records = self.estimator.record_clip < math.inf
+        self._clips_messages = self.estimator.message_clip < math.inf
         stages = self.estimator.stages
         self._scales = [
             np.array([p.estimator.stages[index].scales for p in stack.plans])
             for index in range(len(stages))
         ]
+        self._plan_of_run = stack.spread(np.arange(len(stack.plans)))[:, None]
+        self._local = plan.scenario.clients.trains_locally
+        private = plan.privacy is not None and plan.privacy.stage is not None
+        self._noisy_steps = self._local and private and self._clips_records
+        """Whether the first stage of noise is for each local step, and not for the message."""
+        self._stages = range(self._noisy_steps, len(stages))
         # A sum of Gaussians is a Gaussian, so that noise alone may be drawn once for the block.
-        self._noise_on_sum = all(stage.perturbation == Gaussian() for stage in stages)
-        self._by_message = self.estimator.message_clip < math.inf or not self._noise_on_sum
+        self._noise_on_sum = all(stages[index].perturbation == Gaussian() for index in self._stages)
+        self._by_message = (
+            self._clips_messages or self._local or self.model.mixes_rows or not self._noise_on_sum
+        )
 
     def answer(self, round: int, w: NDArray[Any], members: Ints | None) -> NDArray[Any]:
         """[runs, d]: the weighted sum of the messages of `members[runs, m]`, or of everyone."""
-        work, point = self._work(round, len(w), members), self._tensor(w)
-        streams = [
-            self.randomness.stream("noise", index, self.clients.start, round)
-            for index in range(len(work.scales))
-        ]
-        total = torch.zeros_like(point)
-        for chunk in work.chunks:
-            gradients = self.model.gradients(point, chunk.batch)
-            if self.estimator.record_clip < math.inf:
-                gradients.clip_records(self._clip[..., None])
-            if self._noise_on_sum:
-                total += self._sum(gradients, chunk, work, self.estimator.message_clip < math.inf)
-                continue
-            messages = gradients.messages(chunk.weights)
-            if self.estimator.message_clip < math.inf:
-                factors = clip_factors(torch.linalg.vector_norm(messages, dim=2), self._clip)
-                messages = messages.mul_(factors[..., None]).nan_to_num_(0, 0, 0)
-            messages = messages.transpose(0, 1)
-            for stage, scale, stream in zip(
-                self.estimator.stages, work.scales, streams, strict=True
-            ):
-                unit_scale = self._tensor(scale[:, chunk.units].T[..., None])
-                messages = stage.perturbation.apply(messages, unit_scale, stream)
-            total += (messages * self._tensor(work.shares[:, chunk.units].T[..., None])).sum(0)
-        if self._noise_on_sum and streams:
-            variance = sum(np.square(work.shares * scale).sum(axis=1) for scale in work.scales)
-            noise = streams[0].normal(*total.shape).to(total)
-            total.addcmul_(noise, self._tensor(np.sqrt(variance))[:, None])
-        return total.cpu().numpy()
+        return self._sum(round, self._tensor(w), members, self._clip, noisy=True).cpu().numpy()
 
     def probe(self, round: int, w: NDArray[Any], members: Ints | None) -> tuple[int, int, Floats]:
         """How many gradients the clip shortens, of how many, and how it moves the sum[runs, d].
 
         This is for the simulation's observer. No message leads here.
         """
-        work, point = self._work(round, len(w), members), self._tensor(w)
-        shortened, count, shift = 0, 0, torch.zeros_like(point)
-        on_messages = self.estimator.message_clip < math.inf
-        for chunk in work.chunks:
-            gradients = self.model.gradients(point, chunk.batch)
-            shift -= self._sum(gradients, chunk, work, clip_messages=False)
+        tally = np.zeros(2, np.int64)
+
+        def watch(ratios: Tensor) -> None:
+            tally[:] += int((ratios > 1 + 1e-6).sum()), len(ratios)
+
+        total = partial(self._sum, round, self._tensor(w), members, noisy=False)
+        shift = total(replace(self._clip, watch=watch)) - total(None)
+        return int(tally[0]), int(tally[1]), shift.double().cpu().numpy()
+
+    def _sum(
+        self, round: int, w: Tensor, members: Ints | None, clip: Clip | None, noisy: bool
+    ) -> Tensor:
+        streams: Streams = partial(self.randomness.stream, self.clients.start, round)
+        cohort = self._everyone if members is None else self._cohort(members)
+        total = torch.zeros_like(w)
+        if not cohort.present.any():
+            return total
+        on_records = clip if self._clips_records else None
+        on_messages = clip if self._clips_messages else None
+        stages = self._stages if noisy else range(0)
+        each = {index: streams("noise", index) for index in stages if not self._noise_on_sum}
+
+        def send(messages: Tensor, units: slice) -> None:
+            """Clip, perturb and add messages[runs, units, d]."""
+            shares = self._tensor(cohort.shares[:, units]).expand(messages.shape[:2])
             if on_messages:
-                norms = torch.linalg.vector_norm(gradients.messages(chunk.weights), dim=2)
-                real = self._tensor(work.shares[:, chunk.units]).gt(0).expand_as(norms)
-            else:
-                norms = gradients.record_norms()
-                real = chunk.weights.gt(0).expand_as(norms)
-                gradients.clip_records(self._clip[..., None])
-            shortened += int((norms[real] > self.estimator.clip * (1 + 1e-6)).sum())
-            count += int(real.sum())
-            shift += self._sum(gradients, chunk, work, on_messages)
-        return shortened, count, shift.double().cpu().numpy()
+                norms = torch.linalg.vector_norm(messages, dim=2)
+                if on_messages.watch:
+                    on_messages.show(norms, shares)
+                factors = clip_factors(norms, on_messages.bound)
+                messages = messages.mul_(factors[..., None])
+                messages = messages if factors.all() else messages.nan_to_num_(0, 0, 0)
+            for index, stream in each.items():
+                scale = self._tensor(cohort.scales[index][:, units].T[..., None])
+                perturbation = self.estimator.stages[index].perturbation
+                messages = perturbation.apply(messages.transpose(0, 1), scale, stream).transpose(
+                    0, 1
+                )
+            total.add_(torch.bmm(shares[:, None], messages)[:, 0])
 
-    def _sum(self, gradients: Gradients, chunk: Chunk, work: Work, clip_messages: bool) -> Tensor:
-        if not self._by_message:
-            return gradients.total(chunk.weights)
-        shares = self._tensor(work.shares[:, chunk.units])
-        if clip_messages:
-            return gradients.clipped_total(chunk.weights, self._clip, shares)
-        return gradients.total(chunk.weights * shares[..., None])
+        if self._local:
+            for messages, units in self._updates(streams, w, cohort, on_records, noisy):
+                send(messages, units)
+        else:
+            keys = self._hosted.keys(partial(streams, "dropout"), len(w))
+            gradients = partial(self._hosted.gradients, w, clip=on_records, keys=keys)
+            for chunk in self._work(streams, cohort):
+                # Messages are written out only where something needs to see them.
+                if each or (on_messages and (on_messages.watch or not chunk.whole)):
+                    parts = (gradients(piece).messages(piece.weights) for piece in chunk.pieces)
+                    send(sum(parts, next(parts)), chunk.units)
+                    continue
+                for piece in chunk.pieces:
+                    if not self._by_message:
+                        gradients(piece).add_to(total, piece.weights)
+                        continue
+                    shares = self._tensor(cohort.shares[:, chunk.units])
+                    if on_messages:
+                        total += gradients(piece).clipped_total(
+                            piece.weights, on_messages.bound, shares
+                        )
+                    else:
+                        gradients(piece).add_to(total, piece.weights * shares[..., None])
+        if self._noise_on_sum and stages:
+            variance = sum(np.square(cohort.shares * cohort.scales[i]).sum(axis=1) for i in stages)
+            noise = streams("noise").normal(*total.shape).to(total)
+            total.addcmul_(noise, self._tensor(np.sqrt(variance))[:, None])
+        return total
 
-    def _tensor(self, array: NDArray[Any]) -> Tensor:
-        return torch.from_numpy(np.require(array, self.dtype, ["C", "W"])).to(self.device)
+    def _updates(
+        self, streams: Streams, w: Tensor, cohort: Cohort, clip: Clip | None, noisy: bool
+    ) -> Iterator[tuple[Tensor, slice]]:
+        """The messages of local training, a chunk of units at a time."""
+        runs = len(w)
+        shape = (runs, cohort.clients.shape[1])
+        clients, present = (np.broadcast_to(a, shape) for a in (cohort.clients, cohort.present))
+        training = LocalTraining(
+            self.stack, self._hosted, streams, clients, present, self._firsts(clients)
+        )
+        noise = None
+        if noisy and self._noisy_steps:
+            noise = self.estimator.stages[0].perturbation, np.broadcast_to(cohort.scales[0], shape)
+        for units in self._hosted.chunks(training.lengths, runs, runs, vectors=2):
+            yield training.updates(w, units, clip, noise), units
 
-    def _work(self, round: int, runs: int, members: Ints | None) -> Work:
-        if members is None and self.estimator.batches.full:
-            return self._standing_work
-        return self._lay_out(round, runs, members)
+    def _firsts(self, clients: Ints) -> Ints:
+        return self._hosted.starts.take(clients - self.clients.start)
 
     @cached_property
-    def _standing_work(self) -> Work:
-        """With everyone and full batches, every round has the same layout."""
-        work = self._lay_out(0, self.stack.runs, None)
-        return Work(list(work.chunks), work.shares, work.scales)
+    def _everyone(self) -> Cohort:
+        groups = 1 if self.estimator.batches.full else self.stack.runs
+        return self._cohort(np.tile(np.arange(self.clients.start, self.clients.stop), (groups, 1)))
 
-    def _lay_out(self, round: int, runs: int, members: Ints | None) -> Work:
-        selection, present = self._select(round, runs, members)
-        shares = self.estimator.cohorts.weights[selection.clients] * present
-        plans = self.stack.spread(np.arange(len(self.stack.plans)))[:, None]
-        scales = [table[plans, selection.clients] for table in self._scales]
-        return Work(self._chunks(selection, shares, runs), shares, scales)
-
-    def _select(self, round: int, runs: int, members: Ints | None) -> tuple[Selection, Ints]:
-        batches = self.estimator.batches
-        if members is None:
-            everyone = np.arange(self.clients.start, self.clients.stop)
-            members = np.tile(everyone, (1 if batches.full else runs, 1))
+    def _cohort(self, members: Ints) -> Cohort:
         present = members != ABSENT
-        clients, positions = np.where(present, members, self.clients.start), None
-        if self._by_message and members.size:
-            order = np.argsort(-batches.divisors[clients] * present, axis=1, kind="stable")
+        clients = np.where(present, members, self.clients.start)
+        if self._by_message:  # Largest first, so that neighbours need little padding.
+            order = np.argsort(-self.estimator.batches.sizes[clients] * present, 1, kind="stable")
             clients, present = (np.take_along_axis(a, order, 1) for a in (clients, present))
-        counts = batches.sizes[clients]
-        if members.size and not batches.full:
-            stream = self.randomness.stream("batch", self.clients.start, round)
-            picks, drawn = batches.draw(stream, clients.ravel())
-            picks = picks if picks.shape[1] else np.zeros((len(picks), 1), np.int64)
+        shares = self.estimator.cohorts.weights[clients] * present
+        scales = [table[self._plan_of_run, clients] for table in self._scales]
+        return Cohort(clients, present, shares, scales)
+
+    def _work(self, streams: Streams, cohort: Cohort) -> Iterable[Chunk]:
+        batches, clients = self.estimator.batches, cohort.clients
+        if batches.full and cohort is self.__dict__.get("_everyone"):
+            return self._standing_work
+        counts, positions = batches.sizes[clients], None
+        if not batches.full:
+            picks, drawn = batches.draw(streams("batch"), clients.ravel())
             positions, counts = picks.reshape(*clients.shape, -1), drawn.reshape(clients.shape)
-        return Selection(clients, counts * present, self._firsts[clients], positions), present
-
-    def _chunks(self, selection: Selection, shares: Floats, runs: int) -> Iterator[Chunk]:
-        groups, features = len(selection.clients), self._rows.x[0, 0, 0].numel()
-        per_row = runs * self.model.floats_per_row + groups * features
-        limit = max(1, CHUNK_FLOATS // per_row)
-        mean = 1 / self.estimator.batches.divisors[selection.clients]
-        if self._by_message:
-            for units, rows, real in selection.by_unit(
-                limit, 3 * runs * self.model.size // per_row
-            ):
-                yield Chunk(self._take(rows), self._tensor(mean[:, units, None] * real), units)
-            return
-        rows, unit = selection.flat()
-        padded = np.hstack([shares * mean, np.zeros((groups, 1))])
-        weights = self._tensor(np.take_along_axis(padded, unit, 1)[:, None])
-        in_place = (
-            groups == 1 and rows.shape[1] == self._rows.y.numel() and (np.diff(rows) == 1).all()
+        return self._chunks(
+            cohort, Selection(counts * cohort.present, self._firsts(clients), positions)
         )
-        for first in range(0, rows.shape[1], limit):
-            part = slice(first, first + limit)
-            batch = self._rows.take(part) if in_place else self._take(rows[:, None, part])
-            yield Chunk(batch, weights[..., part], slice(None))
 
-    def _take(self, rows: Ints) -> Batch:
-        return self._rows.take(torch.from_numpy(rows).to(self.device))
+    @cached_property
+    def _standing_work(self) -> list[Chunk]:
+        """With everyone and full batches, every round has the same layout."""
+        clients = self._everyone.clients
+        selection = Selection(self.estimator.batches.sizes[clients], self._firsts(clients), None)
+        found = self._chunks(self._everyone, selection)
+        return [replace(chunk, pieces=list(chunk.pieces)) for chunk in found]
+
+    def _chunks(self, cohort: Cohort, selection: Selection) -> Iterator[Chunk]:
+        hosted, runs, groups = self._hosted, self.stack.runs, len(cohort.clients)
+        means = 1 / self.estimator.batches.divisors[cohort.clients]
+        if self._by_message:
+            vectors = 1 if self._noise_on_sum else 3
+            for units in hosted.chunks(envelope(selection.counts), runs, groups, vectors):
+                rows, weights = selection.padded(means, units)
+                whole = rows[0].size <= hosted.limit(runs, groups)
+                yield Chunk(units, hosted.pieces(rows, weights, runs), whole)
+            return
+        # Only the sum is wanted, so no row needs to know its client, and nothing is padded.
+        values, used = cohort.shares * means, int(selection.counts.sum(axis=1).max())
+        if hosted.cheaper_in_place(runs, groups, used):
+            pieces = hosted.pieces(None, selection.spread(values, hosted.starts), runs)
+        else:
+            pieces = hosted.pieces(*selection.flat(values), runs)
+        yield Chunk(slice(None), pieces, whole=False)

@@ -1,4 +1,4 @@
-"""A round's ragged batches, cut into padded chunks of bounded size."""
+"""Which rows a round uses, and how its ragged batches are cut into padded chunks."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -7,16 +7,34 @@ import numpy as np
 
 from fedgd.randomness import Floats, Ints
 
-SMALL_CHUNK = 512
-"""Rows of padding that cost less than one more chunk does."""
+
+def chunks(lengths: Ints, limit: int, unit_cost: int, spare: int) -> Iterator[slice]:
+    """Stretches of units, whose `lengths` do not rise. Each is padded to the length of its first.
+
+    A chunk costs at most `limit` rows, unless one unit does, and a unit costs `unit_cost` more than
+    its rows. A chunk ends before its padding passes `spare`, which is what one more chunk costs.
+    """
+    first = 0
+    while first < len(lengths):
+        length = int(lengths[first])
+        most = max(1, limit // (length + unit_cost))
+        padding = np.cumsum(length - lengths[first : first + 2 * most])
+        alike = int(np.searchsorted(padding, spare, side="right"))
+        # Two halves, rather than a full chunk and a small one.
+        count = most if alike == 2 * most else alike if alike <= most else -(-alike // 2)
+        yield slice(first, first + count)
+        first += count
+
+
+def envelope(values: Ints) -> Ints:
+    """[units]: the least sequence that does not rise and is nowhere below values[groups, units]."""
+    return np.maximum.accumulate(values.max(axis=0)[::-1])[::-1]
 
 
 @dataclass(frozen=True, eq=False)
 class Selection:
-    """The rows that a round uses. A unit is one client in one group; longer units come first."""
+    """The batches of some units. A unit is one client in one group."""
 
-    clients: Ints
-    """[groups, units]"""
     counts: Ints
     """[groups, units]: rows in the batch. 0 for a unit that only pads."""
     firsts: Ints
@@ -24,36 +42,50 @@ class Selection:
     positions: Ints | None
     """[groups, units, rows]: the batch among the client's rows. None if it is all of them."""
 
-    def by_unit(self, limit: int, unit_cost: int) -> Iterator[tuple[slice, Ints, Floats]]:
-        """Which units, their rows[groups, units, rows], and 1 where a row is not padding.
+    def padded(self, values: Floats, units: slice = slice(None)) -> tuple[Ints, Floats]:
+        """rows[groups, units, rows], and for each its unit's value, or 0 where it only pads.
 
-        A chunk costs about `limit` rows in each group, and a unit `unit_cost` more than its rows.
+        A unit is padded with a row of its own, so no client's rows can spoil another's message.
         """
-        lengths = np.maximum(np.maximum.accumulate(self.counts.max(axis=0)[::-1])[::-1], 1)
-        first = 0
-        while first < len(lengths):
-            length = int(lengths[first])
-            fitting = lengths[first : first + max(1, limit // (length + unit_cost))]
-            padding = np.cumsum(length - fitting)
-            allowed = SMALL_CHUNK / len(self.counts) + np.cumsum(fitting) / 8
-            units = slice(first, first + int(np.argmax(np.append(padding > allowed, True))))
-            real = np.arange(length) < self.counts[:, units, None]
-            within = (
-                np.arange(length) if self.positions is None else self.positions[:, units, :length]
-            )
-            yield units, self.firsts[:, units, None] + within * real, real
-            first = units.stop
-
-    def flat(self) -> tuple[Ints, Ints]:
-        """All units end to end: rows[groups, rows], and each one's unit (`units` for padding)."""
-        groups, units = self.counts.shape
-        counts = self.counts.ravel()
-        owner = np.repeat(np.arange(groups * units), counts)
-        within = np.arange(len(owner)) - np.repeat(counts.cumsum() - counts, counts)
+        counts = self.counts[:, units, None]
+        within = np.arange(max(1, int(counts.max())))
+        real = within < counts
         if self.positions is not None:
-            within = self.positions.reshape(groups * units, -1)[owner, within]
+            within = self.positions[:, units, : len(within)]
+        return self.firsts[:, units, None] + within * real, values[:, units, None] * real
+
+    def flat(self, values: Floats) -> tuple[Ints, Floats]:
+        """The same, with all of a group's units end to end as one."""
+        groups, counts = len(self.counts), self.counts.ravel()
+        if self.positions is None:
+            shift = self.firsts.ravel() - (counts.cumsum() - counts)
+            used = np.arange(counts.sum()) + np.repeat(shift, counts)
+        else:
+            real = np.arange(self.positions.shape[2]) < self.counts[..., None]
+            used = (self.positions + self.firsts[..., None])[real]
+        each = np.repeat(values.ravel(), counts)
         totals = self.counts.sum(axis=1)
-        real = np.arange(totals.max()) < totals[:, None]
-        rows, unit = np.zeros(real.shape, np.int64), np.full(real.shape, units)
-        rows[real], unit[real] = self.firsts.ravel()[owner] + within, owner % units
-        return rows, unit
+        if totals.min() == totals.max():
+            return used.reshape(groups, 1, -1), each.reshape(groups, 1, -1)
+        real = np.arange(totals.max()) < totals[:, None, None]
+        rows, weights = np.zeros(real.shape, np.int64), np.zeros(real.shape)
+        rows[real], weights[real] = used, each
+        return rows, weights
+
+    def spread(self, values: Floats, starts: Ints) -> Floats:
+        """[groups, 1, rows]: a value for every row of the block, which is 0 for those not used.
+
+        `starts` has each client's first row, and then the number of rows.
+        """
+        if self.positions is None:
+            clients = np.searchsorted(starts, self.firsts)
+            by_client = _tallies(clients, values * (self.counts > 0), len(starts) - 1)
+            return np.repeat(by_client, np.diff(starts), axis=1)[:, None]
+        return _tallies(*self.padded(values), int(starts[-1]))[:, None]
+
+
+def _tallies(index: Ints, values: Floats, size: int) -> Floats:
+    """[groups, size]: for each group, the sum of the values at each index."""
+    groups = len(index)
+    cells = index.reshape(groups, -1) + size * np.arange(groups)[:, None]
+    return np.bincount(cells.ravel(), values.ravel(), groups * size).reshape(groups, size)

@@ -3,6 +3,7 @@
 import hashlib
 import math
 import secrets
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,9 @@ Floats = NDArray[Any]
 """Of float64. NumPy's own annotations lose the element type in most arithmetic."""
 Ints = NDArray[Any]
 """Of int64."""
+
+Streams = Callable[..., "Stream"]
+"""`Randomness.stream`, with the first part of the address filled in."""
 
 
 class Randomness:
@@ -35,16 +39,17 @@ class Stream:
     def __init__(self, key: bytes) -> None:
         self._cipher = Cipher(algorithms.AES(key), modes.CTR(bytes(16))).encryptor()
 
-    def _words(self, count: int) -> Ints:
+    def words(self, count: int) -> Ints:
+        """Uniform on all 64-bit integers."""
         return np.frombuffer(self._cipher.update(bytes(8 * count)), "<i8")
 
     def seed(self) -> int:
         """A seed for a generator that need not be secret, such as a dropout layer's."""
-        return int(self._words(1)[0]) % 2**63
+        return int(self.words(1)[0]) % 2**63
 
     def signed(self, *shape: int) -> Floats:
         """Uniform on (−1, 1), symmetric, with 52 bits: Gaussian tails then reach 8.2σ."""
-        odd = self._words(math.prod(shape)) >> 11
+        odd = self.words(math.prod(shape)) >> 11
         odd |= 1
         return (odd * 2.0**-52).reshape(shape)
 
@@ -59,6 +64,13 @@ class Stream:
     def integers(self, sizes: Ints, count: int) -> Ints:
         """[len(sizes), count]: independent picks below each size."""
         return (self.uniform(len(sizes), count) * sizes[:, None]).astype(np.int64)
+
+    def shuffles(self, sizes: Ints) -> Ints:
+        """A uniform order of the numbers below each size, one after another."""
+        owner = np.repeat(np.arange(len(sizes)), sizes)
+        order = np.argsort(owner + self.uniform(len(owner)) / 2)
+        order -= (sizes.cumsum() - sizes)[owner]
+        return order
 
     def subsets(self, sizes: Ints, count: int) -> Ints:
         """[len(sizes), count]: uniform subsets. A row's first min(size, count) entries count."""
@@ -96,4 +108,4 @@ class Stream:
             gaps = np.minimum(skipped, sizes[:, None]).astype(np.int64) + 1
             picks = np.hstack([picks, picks[:, -1:] + gaps.cumsum(axis=1)])
         counts = (picks[:, 1:] < sizes[:, None]).sum(axis=1)
-        return picks[:, 1 : 1 + counts.max()], counts
+        return picks[:, 1 : 1 + max(counts.max(), 1)], counts

@@ -6,7 +6,7 @@ padded with rows of weight 0. `weights[runs or 1, units, rows]` gives each row's
 """
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 import numpy as np
@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from fedgd.data.federation import Rows
+from fedgd.errors import InputError
 
 
 @dataclass(frozen=True)
@@ -23,6 +24,8 @@ class Batch:
     """[groups, units, rows, *shape]"""
     y: Tensor
     """[groups, units, rows]"""
+    gram: Tensor | None = field(default=None, kw_only=True)
+    """[groups, units, rows, rows]: the products of a unit's rows with each other, if at hand."""
 
     def take(self, rows: Tensor | slice) -> Self:
         """From a batch of one unit, the rows at index[groups, units, rows], or a slice of them."""
@@ -32,7 +35,15 @@ class Batch:
                 return part[:, :, rows]
             return torch.unflatten(part[0, 0].index_select(0, rows.flatten()), 0, rows.shape)
 
-        return replace(self, **{key: pick(part) for key, part in vars(self).items()})
+        parts = {key: part for key, part in vars(self).items() if part is not None}
+        return replace(self, **{key: pick(part) for key, part in parts.items()})
+
+
+def find_device(name: str) -> torch.device:
+    device = torch.device(name)
+    if device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
+        raise InputError(f'device = "{name}": torch finds no such GPU; use "cpu"')
+    return device
 
 
 def clip_factors(norms: Tensor, bound: Tensor) -> Tensor:
@@ -58,6 +69,10 @@ class Gradients(ABC):
     @abstractmethod
     def total(self, weights: Tensor) -> Tensor:
         """[runs, size]: the weighted sum of all records."""
+
+    def add_to(self, target: Tensor, weights: Tensor) -> None:
+        """Add `total(weights)` to target[runs, size], which may be w itself."""
+        target += self.total(weights)
 
     def clip_records(self, bound: Tensor) -> None:
         """Shorten each record's gradient to at most `bound[runs or 1, 1, 1]`."""
@@ -97,16 +112,37 @@ class Evaluation:
     """[runs, size], if it was asked for."""
 
 
-class Model(ABC):
+class Backend(ABC):
+    """What computes a model's gradients on the clients."""
+
+    floats_per_row: int
+    """The working memory that one run needs for one row, which sizes the chunks."""
+    floats_per_record: int = 0
+    """What it needs beyond that if each record's gradient is clipped."""
+
+    @abstractmethod
+    def gradients(self, w: Tensor, batch: Batch, seeds: Tensor | None = None) -> Gradients:
+        """`seeds[runs, units, rows]` key what a random model draws for each record."""
+
+
+class Model(Backend):
     name: str
     size: int
     """d, the number of trained parameters."""
     method: str
     """How gradients are computed, in words, for `fedgd plan`."""
-    floats_per_row: int
-    """The working memory that one run needs for one row, which sizes the chunks."""
     flops_per_row: int
-    """Roughly what one row's gradient costs, which sizes the observer's work."""
+    """Roughly what one row's gradient costs."""
+    flops_per_call: int = 20_000_000
+    """What the machine could do in the time that a call to `gradients` takes on no rows."""
+    chunk_floats: int = 1 << 21
+    """A chunk's working memory on a CPU: within the cache, unless calls would be too many."""
+    random: bool = False
+    """Whether a gradient draws random numbers, as dropout does."""
+    mixes_rows: bool = False
+    """Whether a row's loss depends on its unit's other rows, as with BatchNorm."""
+    reads_grams: bool = False
+    """Whether `Batch.gram` makes `clipped_total` faster."""
 
     @abstractmethod
     def start(self) -> NDArray[np.float64]:
@@ -121,9 +157,6 @@ class Model(ABC):
         """Laid-out rows, with whatever is worth computing once for rows that are used again."""
 
     @abstractmethod
-    def gradients(self, w: Tensor, batch: Batch) -> Gradients: ...
-
-    @abstractmethod
     def evaluate(
         self, w: NDArray[np.float64], rows: Rows, weights: NDArray[np.float64], gradient: bool
     ) -> Evaluation:
@@ -136,3 +169,7 @@ class Model(ABC):
     @abstractmethod
     def module(self, w: NDArray[np.float64]) -> torch.nn.Module:
         """A plain torch module with the parameters `w[size]`."""
+
+    @abstractmethod
+    def restore(self, state: dict[str, Tensor]) -> NDArray[np.float64]:
+        """The w[size] of a saved `module(w).state_dict()`. Frozen parameters are taken over."""

@@ -99,7 +99,7 @@ class Linear(Model):
         x = F.pad(x.flatten(3), (0, 1), value=1) if self.intercept else x.flatten(3)
         return LinearBatch(x, y.to(x), torch.linalg.vector_norm(x, dim=3))
 
-    def gradients(self, w: Tensor, batch: Batch) -> Gradients:
+    def gradients(self, w: Tensor, batch: Batch, seeds: Tensor | None = None) -> Gradients:
         assert isinstance(batch, LinearBatch)
         x = batch.x.flatten(1, 2)
         scores = torch.bmm(w.view(len(x), -1, self.width), x.mT).view(len(w), self.outputs, -1)
@@ -148,3 +148,8 @@ class Linear(Model):
         if self.intercept:
             layer.bias = torch.nn.Parameter(matrix[:, -1].contiguous())
         return layer
+
+    def restore(self, state: dict[str, Tensor]) -> Floats:
+        layer = self.module(self.start())
+        layer.load_state_dict(state)
+        return torch.column_stack(list(layer.parameters())).detach().double().numpy().ravel()

@@ -1,12 +1,17 @@
 """The [clients], [model] and [server] tables: who computes what, and how the server steps."""
 
-from typing import Literal, Self
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import model_validator
+from pydantic import Field, PlainValidator, model_validator
 
+from fedgd.scenario.data import InMemory
 from fedgd.scenario.section import Count, NonNegative, Positive, PositiveOrInfinite, Section, Share
 
 ScheduleName = Literal["constant", "1/sqrt(t)", "1/t", "2/(t+1)"]
+NETWORKS = ("mlp", "cnn")
 
 
 class Clients(Section):
@@ -53,15 +58,62 @@ class Clients(Section):
         return self
 
 
+def _code(value: object) -> Any:
+    if not (isinstance(value, str) or callable(value)):
+        raise ValueError("give a name in quotes or, from Python, a torch module or a function")
+    return value
+
+
+Code = Annotated[str | Callable[..., Any], PlainValidator(_code, json_schema_input_type=str)]
+Widths = Annotated[tuple[Annotated[Count, Field(le=1_000_000)], ...], Field(max_length=1000)]
+
+
 class Model(Section):
-    name: str | None = None
-    """A loss (least-squares, logistic, softmax, hinge, huber, sigmoid). Left out: by the target."""
+    name: Code | None = None
+    """least-squares, logistic, softmax, hinge, huber, sigmoid, mlp, cnn or "my_file.py:build"."""
     l2: NonNegative = 0.0
     """λ in the penalty (λ/2)‖w‖², which includes the intercept."""
     intercept: bool | None = None
     """Whether a linear model has an intercept. Left out: yes, except on the quadratic."""
     threshold: Positive = 1.0
     """Where Huber's loss turns from quadratic to linear."""
+    hidden: Widths | None = None
+    """The widths of the hidden dense layers. Left out: [128] in the mlp, [32] in the cnn."""
+    channels: Widths | None = None
+    """The channels of the cnn's convolutions. Left out: [16, 32]."""
+    activation: Literal["relu", "tanh", "gelu"] | None = None
+    """Left out: "relu" in the mlp, "tanh" in the cnn."""
+    loss: Code | None = None
+    """A network's loss: one of torch.nn, or "my_file.py:function". Left out: by the target."""
+
+    @property
+    def is_network(self) -> bool:
+        if not isinstance(self.name, str):
+            return self.name is not None
+        return self.name in NETWORKS or ":" in self.name
+
+    @model_validator(mode="after")
+    def _check_network_keys(self) -> Self:
+        built_in = self.name in NETWORKS, 'name = "mlp" or "cnn"'
+        uses = {
+            "hidden": built_in,
+            "activation": built_in,
+            "channels": (self.name == "cnn", 'name = "cnn"'),
+            "loss": (self.is_network, "a network; a linear model's loss is its name"),
+            "intercept": (not self.is_network, "a linear model"),
+        }
+        for key, (fits, what) in uses.items():
+            if getattr(self, key) is not None and not fits:
+                raise ValueError(f"{key} is only for {what}")
+        return self
+
+    def anchored(self, folder: Path) -> Self:
+        def anchor(code: Any) -> Any:
+            if not isinstance(code, str) or ":" not in code or code.startswith(InMemory.PREFIX):
+                return code
+            return str(folder.absolute() / os.path.expanduser(code))  # noqa: PTH111 (never raises)
+
+        return self.model_copy(update={"name": anchor(self.name), "loss": anchor(self.loss)})
 
 
 class Server(Section):

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from torch import nn
 from zoo import CLASSES, Custom, assert_matches_autograd, head, network
 
-from fedgd.models.network.forms import Outer
+from fedgd.models.forms import Outer
 
 quick = settings(max_examples=20, derandomize=True, deadline=None, database=None)
 layouts = st.fixed_dictionaries(

@@ -94,5 +94,5 @@ def own_module(source: Any, shape: tuple[int, ...], outputs: int) -> nn.Module:
     return module
 
 
-def describe(error: Exception) -> str:
+def describe(error: BaseException) -> str:
     return f"{type(error).__name__}: {str(error).partition(chr(10))[0].rstrip('.')}"

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from fedgd.models.base import Gradients, clip_factors
-from fedgd.models.network.forms import Form
+from fedgd.models.forms import Form
 from fedgd.models.network.parameters import Layout
 
 Backward = Callable[[Tensor, int], dict[str, Form]]
@@ -14,7 +14,10 @@ Backward = Callable[[Tensor, int], dict[str, Form]]
 
 
 class NetworkGradients(Gradients):
-    def __init__(self, backward: Backward, layout: Layout, w: Tensor, shape: torch.Size) -> None:
+    def __init__(
+        self, backward: Backward, layout: Layout, w: Tensor, shape: torch.Size, mixes_rows: bool
+    ) -> None:
+        self._mixes_rows = mixes_rows
         self._backward, self._layout, self._w = backward, layout, w
         self._shape = (len(w), *shape)
         """[runs, units, rows]"""
@@ -46,10 +49,12 @@ class NetworkGradients(Gradients):
             sums[..., part] = forms[name].sums(weights, groups) if name in forms else 0
         return sums
 
-    def _weighted(self, weights: Tensor, groups: int) -> Tensor:
-        if self._records is None:
-            return self._sums(self._backward(self._flat(weights), groups), None, groups)
-        return self._sums(self._records, self._flat(weights * self._factors), groups)
+    def _weighted(self, weights: Tensor, owners: int) -> tuple[dict[str, Form], Tensor | None]:
+        """Gradients of at least this many owners, and the weights that they still lack."""
+        if self._records is not None:
+            return self._records, self._flat(weights * self._factors)
+        owners = self._shape[1] if self._mixes_rows else owners
+        return self._backward(self._flat(weights), owners), None
 
     def record_norms(self) -> Tensor:
         norms = self._norms(self._each_record(), self._shape[1] * self._shape[2])
@@ -60,10 +65,15 @@ class NetworkGradients(Gradients):
         self._factors = self._factors * factors
 
     def messages(self, weights: Tensor) -> Tensor:
-        return self._weighted(weights, self._shape[1])
+        return self._sums(*self._weighted(weights, self._shape[1]), self._shape[1])
 
     def total(self, weights: Tensor) -> Tensor:
-        return self._weighted(weights, 1)[:, 0]
+        return self._sums(*self._weighted(weights, 1), 1)[:, 0]
+
+    def add_to(self, target: Tensor, weights: Tensor) -> None:
+        forms, lacking = self._weighted(weights, 1)
+        for name, form in forms.items():
+            form.add_to(target[:, self._layout.slices[name]], lacking)
 
     def clipped_total(self, weights: Tensor, bound: Tensor, shares: Tensor) -> Tensor:
         if self._records is not None:

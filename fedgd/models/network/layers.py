@@ -13,7 +13,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fedgd.models.network.forms import ChannelsLast, Dense, Form, Lookups, Outer
+from fedgd.models.forms import ChannelsLast, Dense, Form, Lookups, Outer
 from fedgd.models.network.patches import Window, patches
 from fedgd.models.products import product
 

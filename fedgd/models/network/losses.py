@@ -23,6 +23,12 @@ def named_loss(name: str) -> Any:
     return getattr(nn, name)
 
 
+def usual_loss(classes: int | None, outputs: int) -> Any:
+    if classes is None:
+        return nn.MSELoss
+    return nn.BCEWithLogitsLoss if (classes, outputs) == (2, 1) else nn.CrossEntropyLoss
+
+
 class RecordLoss:
     """Calls `loss(outputs, targets)` so that each record's value depends on that record alone.
 
@@ -32,6 +38,8 @@ class RecordLoss:
 
     def __init__(self, loss: Any, device: torch.device, dtype: torch.dtype) -> None:
         loss = loss() if isinstance(loss, type) else loss
+        if not callable(loss):
+            raise InputError(f"model.loss is a {type(loss).__name__}, not a function or a module")
         if isinstance(loss, nn.Module):
             loss = copy.deepcopy(loss).to(device, dtype).requires_grad_(False)
         self.of_torch = type(loss) is getattr(nn, type(loss).__name__, None)

@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -13,11 +14,10 @@ from torch import Tensor, nn
 from fedgd.data.federation import Facts, Rows
 from fedgd.errors import InputError
 from fedgd.models.base import Batch, Evaluation, Gradients, Model
+from fedgd.models.forms import Form, Outer
 from fedgd.models.network.architectures import describe
 from fedgd.models.network.dropout import seeded
-from fedgd.models.network.forms import Form
 from fedgd.models.network.gradients import NetworkGradients
-from fedgd.models.network.losses import RecordLoss
 from fedgd.models.network.parameters import Layout
 from fedgd.models.network.passes import Work
 from fedgd.models.network.survey import drop_running_statistics, survey
@@ -25,8 +25,24 @@ from fedgd.models.network.survey import drop_running_statistics, survey
 EVALUATION_FLOATS = 1 << 23
 
 
+def _with_gram(form: Form, batch: Batch) -> Form:
+    """A layer whose inputs are the rows themselves, unit by unit, has their products ready."""
+    if batch.gram is None or not isinstance(form, Outer):
+        return form
+    rows = batch.x.reshape(*batch.y.shape, -1)
+    return replace(form, gram=batch.gram) if _same(form.a, rows) else form
+
+
+def _same(a: Tensor, b: Tensor) -> bool:
+    together = a.is_contiguous() and b.is_contiguous()
+    return together and a.data_ptr() == b.data_ptr() and a.shape == b.shape
+
+
 class Network(Model):
     """Takes `module` over, so give it a copy. Draws from torch's generator while it is built."""
+
+    chunk_floats = 12 << 20
+    flops_per_call = 150_000_000
 
     def __init__(
         self, name: str, module: nn.Module, loss: Any, facts: Facts, private: bool
@@ -38,9 +54,11 @@ class Network(Model):
         if self.layout.size == 0:
             raise InputError("The model has no parameter to train: none requires a gradient.")
         self._start = self.layout.flatten(module)
-        self.size, self.dtype = self.layout.size, self._start.dtype
-        self.loss = RecordLoss(loss, self._start.device, self.dtype)
-        self.survey = survey(module, self.layout, self.loss, facts.shape, self._classes, private)
+        self.size = self.layout.size
+        self.survey = survey(module, self.layout, loss, facts.shape, self._classes, private)
+        self.loss, self.mixes_rows = self.survey.loss, self.survey.mixes_rows
+        self.reads_grams = self.survey.reads_rows and not self.survey.changes_input
+        self.floats_per_record = self.survey.floats_per_record
         self.method = self.survey.training.describe()
         self.random = self.survey.random
         self.floats_per_row = self.survey.floats_per_row
@@ -80,9 +98,10 @@ class Network(Model):
             work = self._work(w, batch.x.flatten(1, 2), None if seeds is None else seeds.flatten(1))
             y = batch.y.flatten(1).expand_as(weights)
             with self.running(0 if seeds is None else int(seeds[0, 0, 0])):
-                return self.survey.training.gradients(work, y, weights, owners)[1]
+                forms = self.survey.training.gradients(work, y, weights, owners)[1]
+            return {name: _with_gram(form, batch) for name, form in forms.items()}
 
-        return NetworkGradients(backward, self.layout, w, batch.y.shape[1:])
+        return NetworkGradients(backward, self.layout, w, batch.y.shape[1:], self.mixes_rows)
 
     def _chunks(self, w: NDArray[np.float64], x: NDArray[Any]) -> Iterator[tuple[int, slice, Work]]:
         """A run, some of the rows, and the work that they make."""
@@ -90,7 +109,7 @@ class Network(Model):
         for run, one in enumerate(torch.from_numpy(w).to(self._start).split(1)):
             for chunk in range(count):
                 rows = slice(chunk * len(x) // count, (chunk + 1) * len(x) // count)
-                if self.survey.mixes_rows:  # Rows may be sorted, and statistics need a fair sample.
+                if self.mixes_rows:  # Rows may be sorted, and statistics need a fair sample.
                     rows = slice(chunk, None, count)
                 yield run, rows, self._work(one, self._coded(torch.from_numpy(x[rows]))[None])
 
@@ -134,3 +153,7 @@ class Network(Model):
             for name, value in self.layout.split(torch.from_numpy(w)).items():
                 module.get_parameter(name).copy_(value)
         return module
+
+    def restore(self, state: dict[str, Tensor]) -> NDArray[np.float64]:
+        self._module.load_state_dict(state)
+        return self.layout.flatten(self._module).double().cpu().numpy()

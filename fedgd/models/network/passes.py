@@ -18,8 +18,8 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.overrides import TorchFunctionMode, redispatch_function
 
+from fedgd.models.forms import Dense, Form, merge
 from fedgd.models.network.dropout import DROPOUTS, masks
-from fedgd.models.network.forms import Dense, Form, merge
 from fedgd.models.network.layers import RULES, Forms, Layer, Site
 from fedgd.models.network.parameters import Layout
 from fedgd.models.network.recurrent import RECURRENT
@@ -169,7 +169,11 @@ class Batched(Pass):
         runs, records = work.x.shape[:2]
         others = [name for name in self.layout.slices if name not in self.ruled]
         copies = {
-            name: value[:, None].expand(-1, owners, *value.shape[1:]).flatten(0, 1).requires_grad_()
+            name: value[:, None]
+            .clone()
+            .expand(-1, owners, *value.shape[1:])
+            .flatten(0, 1)
+            .requires_grad_()
             for name, value in self.layout.split(work.w, others).items()
         }
         # The records of one owner share its copy, which takes a second vmap inside the first.

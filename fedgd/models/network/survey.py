@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from fedgd.errors import InputError
 from fedgd.models.network.architectures import describe
 from fedgd.models.network.layers import RULES
-from fedgd.models.network.losses import RecordLoss
+from fedgd.models.network.losses import RecordLoss, usual_loss
 from fedgd.models.network.parameters import Layout
 from fedgd.models.network.passes import Batched, LayerMode, Looped, Pass, Work
 
@@ -28,13 +28,20 @@ class Survey:
     training: Pass
     evaluation: Pass
     """The same module in eval mode."""
+    loss: RecordLoss
+    trial: tuple[Tensor, Tensor, Tensor]
+    """The made-up w[size], x[rows, *shape] and y[rows]."""
     takes: torch.dtype
     """Of the rows that the module is given: its own, or integers for an embedding."""
     changes_input: bool
     mixes_rows: bool
     random: bool
     floats_per_row: int
+    floats_per_record: int
+    """What a record needs beyond that, if its own gradient is wanted."""
     flops_per_row: int
+    reads_rows: bool
+    """Whether a linear layer is applied to the rows as they come."""
 
 
 def _tensors(*values: Any) -> list[Tensor]:
@@ -55,6 +62,8 @@ class _Census(LayerMode):
         self.layout = layout
         self.layers: list[set[str]] = []
         self.stray: set[str] = set()
+        self.multiplied: set[int] = set()
+        """Where the inputs of trained linear layers lie."""
         self.floats = self.flops = 0
 
     def call(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -71,6 +80,8 @@ class _Census(LayerMode):
             if self.layout.name_of(layer.weight) and own_bias:
                 self.layers.append(self._names(layer.weight, bias))
                 given = [layer.x]
+                if func is torch.nn.functional.linear:
+                    self.multiplied.add(layer.x.data_ptr())
         if made:  # Asking a parameter for its shape is no use of it.
             self.stray |= self._names(*given)
             self.floats += sum(t.numel() for t in made)
@@ -115,8 +126,8 @@ def drop_running_statistics(module: nn.Module, private: bool) -> None:
         layer.running_mean = layer.running_var = layer.num_batches_tracked = None
 
 
-def _made_up_rows(module: nn.Module, shape: tuple[int, ...], w: Tensor) -> Tensor:
-    """Rows that the module accepts: numbers in [0, 2), which as indices are 0 and 1."""
+def _made_up_rows(module: nn.Module, shape: tuple[int, ...], w: Tensor) -> tuple[Tensor, int]:
+    """Rows that the module accepts, and its outputs for each. As indices, they are 0 and 1."""
     x = 2 * torch.rand(_ROWS, *shape, dtype=w.dtype, device=w.device)
     errors = []
     for rows in (x, x.long()):
@@ -131,7 +142,7 @@ def _made_up_rows(module: nn.Module, shape: tuple[int, ...], w: Tensor) -> Tenso
                 f"The model must return one tensor whose first axis is the rows, but for "
                 f"{_ROWS} rows it returned {got}"
             )
-        return rows
+        return rows, outputs[0].numel()
     raise InputError(
         f"The model cannot take the data's rows, each of shape {list(shape)}: {describe(errors[0])}"
     ) from errors[0]
@@ -211,7 +222,7 @@ def _in_eval_mode(module: nn.Module) -> nn.Module:
 def survey(
     module: nn.Module,
     layout: Layout,
-    loss: RecordLoss,
+    criterion: Any,
     shape: tuple[int, ...],
     classes: int | None,
     private: bool,
@@ -220,7 +231,10 @@ def survey(
     start = layout.flatten(module)
     # Away from the start, where a layer of zeros would hide all that comes before it.
     w = start + 0.1 * start.std(correction=0).clamp(min=0.1) * torch.randn_like(start)
-    x = _made_up_rows(module, shape, w)
+    x, outputs = _made_up_rows(module, shape, w)
+    loss = RecordLoss(
+        usual_loss(classes, outputs) if criterion is None else criterion, w.device, w.dtype
+    )
     y = torch.arange(_ROWS, device=w.device).expand(1, -1)
     y = (y / _ROWS).to(w.dtype) if classes is None else (classes - 1 - y) % classes
     _refuse_state(module, x)
@@ -230,9 +244,9 @@ def survey(
 
     state = _generator_state(w.device)
     frozen = _in_eval_mode(module)
-    census, given = _Census(layout), x.clone()
+    census, given, other = _Census(layout), x.clone(), x.clone()
     with census:
-        frozen(x.clone())
+        frozen(other)
         census.floats = census.flops = 0
         module(given)
 
@@ -259,10 +273,14 @@ def survey(
             break
     return Survey(
         *chosen,
+        loss=loss,
+        trial=(w, x, y[0]),
         takes=x.dtype,
         changes_input=not torch.equal(given, x),
         mixes_rows=mixes_rows,
         random=not torch.equal(state, _generator_state(w.device)),
-        floats_per_row=2 * census.floats // _ROWS + copied,
+        floats_per_row=2 * census.floats // _ROWS,
+        floats_per_record=2 * copied + min(layout.size - copied, census.floats // _ROWS),
+        reads_rows=given.data_ptr() in census.multiplied,
         flops_per_row=max(census.flops // _ROWS, 6 * layout.size),
     )

@@ -14,6 +14,8 @@ from fedgd.models.products import product
 
 # Writing one gradient entry and reading it twice costs about this many multiply-adds.
 _COST_OF_AN_ENTRY = 20
+# From this many entries on, it pays to add a product into its target, one run at a time.
+_LARGE = 1 << 15
 
 
 class Form(ABC):
@@ -28,6 +30,10 @@ class Form(ABC):
     @abstractmethod
     def without(self, erased: Tensor) -> "Form":
         """With zeros, whatever they held, for the owners where `erased[runs, owners]` is set."""
+
+    def add_to(self, target: Tensor, weights: Tensor | None) -> None:
+        """Add the weighted sum of all owners to `target[runs, entries]`."""
+        target += self.sums(weights, 1)[:, 0]
 
     def for_norms(self) -> "Form":
         """The same gradients, in the form that is cheapest if norms are needed too."""
@@ -88,10 +94,19 @@ class Outer(Form):
         largest = terms.diagonal(dim1=2, dim2=3).sqrt().sum(2).square_()
         return terms.sum((2, 3)).abs_().add_(largest, alpha=4 * torch.finfo(g.dtype).eps)
 
-    def sums(self, weights: Tensor | None, groups: int) -> Tensor:
+    def _factors(self, weights: Tensor | None, groups: int) -> tuple[Tensor, Tensor]:
         g = self.g if weights is None else self.g * weights[..., None, None]
         g, a = (t.reshape(len(t), groups, -1, t.shape[3]) for t in (g, self.a))
-        return product(g.mT, a).flatten(2)
+        return g.mT, a
+
+    def sums(self, weights: Tensor | None, groups: int) -> Tensor:
+        return product(*self._factors(weights, groups)).flatten(2)
+
+    def add_to(self, target: Tensor, weights: Tensor | None) -> None:
+        if target.shape[1] < _LARGE:
+            return super().add_to(target, weights)
+        g, a = (factor[:, 0] for factor in self._factors(weights, 1))
+        target.view(len(a), -1, a.shape[2]).baddbmm_(g, a)
 
     def without(self, erased: Tensor) -> Form:
         a, g = (t.masked_fill(erased[..., None, None], 0) for t in (self.a, self.g))

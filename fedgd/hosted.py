@@ -1,0 +1,144 @@
+"""The rows that a block hosts: on its device, and handed to the model in pieces that fit memory."""
+
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from fedgd.data.federation import Rows
+from fedgd.layout import chunks
+from fedgd.models import gradient_backend
+from fedgd.models.base import Batch, Gradients, find_device
+from fedgd.planning import Plan
+from fedgd.randomness import Floats, Ints, Stream
+
+GPU_CHUNK_FLOATS = 1 << 28
+# Moving a number from memory takes about as long as this many floating-point operations.
+_MOVE = 50
+# Any large odd number keeps the seeds of neighbouring rows far apart.
+_SEED_STEP = 0x2545F4914F6CDD1D
+
+
+@dataclass(frozen=True, eq=False)
+class Piece:
+    batch: Batch
+    weights: Tensor
+    """[runs or 1, units, rows]"""
+    rows: Ints
+    """[groups, units, rows]: which of the block's rows these are."""
+
+
+@dataclass(frozen=True, eq=False)
+class Clip:
+    """A bound on each record's gradient, or on each message."""
+
+    bound: Tensor
+    """[runs or 1, 1]"""
+    watch: Callable[[Tensor], None] | None = None
+    """Is shown the norms over the bound, before they are clipped. Only the observer sets it."""
+
+    def show(self, norms: Tensor, weights: Tensor) -> None:
+        assert self.watch is not None
+        ratios = norms / self.bound.view(-1, *[1] * (norms.ndim - 1))
+        self.watch(ratios[weights.ne(0).expand_as(norms)])
+
+
+class Hosted:
+    def __init__(self, plan: Plan, rows: Rows, clients: range) -> None:
+        """`rows` are those of `clients`, in order."""
+        self.model, self.dtype = plan.model, plan.dtype
+        self.device = find_device(plan.scenario.device)
+        sizes = plan.facts.sizes[clients.start : clients.stop]
+        self.starts: Ints = np.concatenate([[0], sizes.cumsum()])
+        """Each client's first row, and then the number of rows."""
+        y = torch.from_numpy(rows.y).to(self.device)
+        self._rows = self.model.batch(self.tensor(rows.x)[None, None], y[None, None])
+        self._features = self._rows.x[0, 0, 0].numel()
+        self._backend = gradient_backend(plan.scenario, self.model)
+        self._floats = self._backend.floats_per_row
+        if plan.estimator.record_clip < math.inf:
+            self._floats += self._backend.floats_per_record
+        on_cpu = self.device.type == "cpu"
+        self._chunk_floats = self.model.chunk_floats if on_cpu else GPU_CHUNK_FLOATS
+        self._row_cost = self.model.flops_per_row + _MOVE * self._floats
+        whole = plan.estimator.batches.full and not plan.scenario.clients.trains_locally
+        if whole and plan.estimator.message_clip < math.inf and self.model.reads_grams:
+            self._rows = replace(self._rows, gram=self._grams(sizes))
+        # glibc hands large freed blocks back to the system, and faulting them in again can cost
+        # more than the arithmetic. Once it has seen a block this large freed, it keeps them.
+        np.empty(31 << 20, np.uint8)
+
+    def _grams(self, sizes: Ints) -> Tensor | None:
+        """`Batch.gram` for the clients with so few rows that it adds a quarter to their memory."""
+        small = np.flatnonzero(4 * sizes <= self._features)
+        if not len(small):
+            return None
+        x = self._rows.x[0, 0].flatten(1)
+        table = x.new_zeros(len(x), int(sizes[small].max()))
+        small = small[np.argsort(-sizes[small], kind="stable")]
+        for part in chunks(sizes[small], self.limit(1, 1), 0, spare=0):
+            size = int(sizes[small[part.start]])
+            rows = torch.from_numpy(self.starts[small[part], None] + np.arange(size)).to(x.device)
+            own = x[rows]
+            table[rows, :size] = own @ own.mT
+        return table[None, None]
+
+    def tensor(self, array: NDArray[Any]) -> Tensor:
+        return torch.from_numpy(np.require(array, self.dtype, ["C", "W"])).to(self.device)
+
+    def limit(self, runs: int, groups: int) -> int:
+        """How many rows of each group are worked on at once."""
+        return max(1, self._chunk_floats // (runs * self._floats + groups * self._features))
+
+    def chunks(self, lengths: Ints, runs: int, groups: int, vectors: int) -> Iterator[slice]:
+        """Stretches of units of these lengths, if each also needs so many vectors of size d."""
+        limit = self.limit(runs, groups)
+        unit_cost = vectors * runs * self.model.size * limit // self._chunk_floats
+        row_cost = runs * self._row_cost + groups * self._features * _MOVE
+        return chunks(
+            np.maximum(lengths, 1), limit, unit_cost, self.model.flops_per_call // row_cost
+        )
+
+    def cheaper_in_place(self, runs: int, groups: int, used: int) -> bool:
+        """Whether working on every row costs less than gathering `used` rows for each group."""
+        everything = int(self.starts[-1]) * (runs * self._row_cost + self._features * _MOVE)
+        return everything <= used * (runs * self._row_cost + 3 * groups * self._features * _MOVE)
+
+    def pieces(self, rows: Ints | None, weights: Floats, runs: int) -> Iterator[Piece]:
+        """Of rows[groups, units, rows], cut along the last axis. None is all rows, in place."""
+        groups, units, length = (1, *weights.shape[1:]) if rows is None else rows.shape
+        count = -(-length // max(1, self.limit(runs, groups) // units))
+        count = min(count, 1) if self.model.mixes_rows else count
+        values = self.tensor(weights)
+        for number in range(count):
+            part = slice(number * length // count, (number + 1) * length // count)
+            if rows is None:
+                index, batch = np.arange(part.start, part.stop)[None, None], self._rows.take(part)
+            else:
+                index = rows[..., part]
+                batch = self._rows.take(torch.from_numpy(index).to(self.device))
+            if batch.gram is not None:
+                whole = rows is not None and count == 1 and length <= batch.gram.shape[3]
+                batch = replace(batch, gram=batch.gram[..., :length] if whole else None)
+            yield Piece(batch, values[..., part], index)
+
+    def keys(self, stream: Callable[[], Stream], count: int) -> Ints | None:
+        """A key for each of `count` runs, if the model draws anything."""
+        return stream().words(count) if self.model.random else None
+
+    def gradients(self, w: Tensor, piece: Piece, clip: Clip | None, keys: Ints | None) -> Gradients:
+        """At w[runs, d], with each record's clipped."""
+        seeds = None
+        if keys is not None:
+            seeds = torch.from_numpy(keys[:, None, None] + piece.rows * _SEED_STEP).to(self.device)
+        gradients = self._backend.gradients(w, piece.batch, seeds)
+        if clip is not None:
+            if clip.watch:
+                clip.show(gradients.record_norms(), piece.weights)
+            gradients.clip_records(clip.bound[..., None])
+        return gradients

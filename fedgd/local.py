@@ -1,0 +1,137 @@
+"""Local steps (FedAvg, FedProx): every client of a chunk trains its own copy of w, in lockstep."""
+
+from dataclasses import dataclass, replace
+from functools import partial
+
+import numpy as np
+from torch import Tensor
+
+from fedgd.batches import Batches
+from fedgd.errors import InputError
+from fedgd.hosted import Clip, Hosted
+from fedgd.layout import Selection, envelope
+from fedgd.perturbations import Perturbation
+from fedgd.randomness import Floats, Ints, Stream, Streams
+from fedgd.stack import Stack
+
+MAX_DRAWN_ROWS = 250_000_000
+
+
+@dataclass(frozen=True, eq=False)
+class Visits:
+    """The batch of every local step of every trainee, one trainee after another."""
+
+    counts: Ints
+    divisors: Ints
+    positions: Ints | None
+    """[visits, rows]: the batch among the client's rows. None if it is all of them."""
+
+
+def _draw(
+    batches: Batches, stream: Stream, clients: Ints, steps: Ints, epochs: int | None
+) -> Visits:
+    each = np.repeat(clients, steps)
+    divisors = batches.divisors[each]
+    if batches.full:
+        return Visits(divisors, divisors, None)
+    if epochs is None or batches.scheme != "fixed":
+        positions, counts = batches.draw(stream, each)
+        return Visits(counts, divisors, positions)
+    # An epoch deals a shuffled client out in batches, of which the last may be short.
+    passes = np.repeat(clients[steps > 0], epochs)
+    sizes, size = batches.sizes[passes], batches.divisors[passes]
+    order = stream.shuffles(sizes)
+    length = -(-sizes // size)
+    done = divisors * (np.arange(len(each)) - np.repeat(length.cumsum() - length, length))
+    counts = np.minimum(divisors, batches.sizes[each] - done)
+    index = (counts.cumsum() - counts)[:, None] + np.arange(divisors.max())
+    return Visits(counts, counts, order.take(index, mode="clip"))
+
+
+class LocalTraining:
+    """One round's local steps. A trainee is one client in one run; they lie as [units, runs]."""
+
+    def __init__(
+        self,
+        stack: Stack,
+        hosted: Hosted,
+        streams: Streams,
+        clients: Ints,
+        present: Ints,
+        firsts: Ints,
+    ) -> None:
+        """`clients`, `present` and `firsts` are [runs, units], with the largest clients first."""
+        estimator, self._hosted, self._streams = stack.first.estimator, hosted, streams
+        self._runs, self._firsts = len(clients), firsts.T.ravel()
+        steps = estimator.local_steps[clients] * present
+        self._longest, self._steps = envelope(steps), steps.T.ravel()
+        self.lengths = envelope(estimator.batches.divisors[clients] * present)
+        """[units]: about how many rows a step takes."""
+        drawn = int(steps.sum()) * (1 if estimator.batches.full else int(self.lengths[0]))
+        if drawn > MAX_DRAWN_ROWS:
+            raise InputError(
+                f"one round's local steps would draw {drawn:,} rows, and the limit is "
+                f"{MAX_DRAWN_ROWS:,}. Lower the local steps, clients.per_round or repeats."
+            )
+        epochs = stack.first.scenario.clients.local_epochs
+        self._visits = _draw(
+            estimator.batches, streams("batch"), clients.T.ravel(), self._steps, epochs
+        )
+        self._first_visit = self._steps.cumsum() - self._steps
+        settings = stack.each(
+            lambda p: [
+                p.scenario.clients.local_step_size,
+                p.scenario.model.l2,
+                p.scenario.clients.proximal,
+            ]
+        )
+        self._settings = np.broadcast_to(settings, (self._runs, 3)).T
+        self._keys = hosted.keys(partial(streams, "dropout"), len(self._visits.counts))
+        self._noise: dict[int, Stream] = {}
+
+    def updates(
+        self, w: Tensor, units: slice, clip: Clip | None, noise: tuple[Perturbation, Floats] | None
+    ) -> Tensor:
+        """[runs, units, d]: w minus where each trainee ends.
+
+        `clip` is on each record, and `noise`, with its scales[runs, units], on each step.
+        """
+        hosted, runs, longest = self._hosted, self._runs, self._longest[units]
+        own = w.repeat(len(longest), 1)
+        for step in range(int(longest[0])):
+            live = int((longest > step).sum())
+            trainees = slice(units.start * runs, (units.start + live) * runs)
+            active = self._steps[trainees] > step
+            visit = np.where(active, self._first_visit[trainees] + step, 0)
+            size, l2, proximal = np.tile(self._settings, live)
+            rate, at = -size * active, own[: live * runs]
+            rows, weights = self._batches(visit, active, self._firsts[trainees], rate)
+            # The step goes straight into the copies of w, unless they are still to be read.
+            change = at
+            if l2.any() or proximal.any() or rows.shape[2] > hosted.limit(len(at), len(at)):
+                change = at * hosted.tensor(rate * (l2 + proximal))[:, None]
+                pull = hosted.tensor(rate * proximal).view(live, runs, 1)
+                change.view(live, runs, -1).addcmul_(pull, w, value=-1)
+            each = clip and replace(clip, bound=clip.bound.expand(runs, 1).repeat(live, 1))
+            keys = None if self._keys is None else self._keys[visit]
+            for piece in hosted.pieces(rows, weights, len(at)):
+                hosted.gradients(at, piece, each, keys).add_to(change, piece.weights)
+            if change is not at:
+                at += change
+            if noise is not None:
+                perturbation, scales = noise
+                scale = hosted.tensor(scales[:, units][:, :live].T.ravel() * size * active)
+                # A stream for each step is read in the units' order, whatever the chunks are.
+                if step not in self._noise:
+                    self._noise[step] = self._streams("step noise", step)
+                at.copy_(perturbation.apply(at, scale[:, None], self._noise[step]))
+        return own.view(len(longest), runs, -1).sub_(w).neg_().transpose(0, 1)
+
+    def _batches(
+        self, visit: Ints, active: Ints, firsts: Ints, rate: Floats
+    ) -> tuple[Ints, Floats]:
+        """Each trainee is a group with one unit, whose rows weigh `rate` over its divisor."""
+        visits = self._visits
+        positions = None if visits.positions is None else visits.positions[visit, None]
+        selection = Selection((visits.counts[visit] * active)[:, None], firsts[:, None], positions)
+        return selection.padded((rate / visits.divisors[visit])[:, None])

@@ -1,0 +1,224 @@
+"""A block's answer against a plain loop over clients, whatever the model and the chunks."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from fedgd.block import Block
+from fedgd.cohorts import ABSENT
+from fedgd.randomness import Randomness
+from fedgd.scenario.files import load_scenario
+from fedgd.simulation import prepare
+from fedgd.stack import Stack
+
+SIZES, FEATURES, RUNS = (3, 17, 1, 8, 8, 5), 40, 3
+MEMBERS = np.array([[1, 2, 5, ABSENT], [4, 0, 3, 1], [ABSENT, 2, ABSENT, ABSENT]])
+MODELS = {"softmax": {"name": "softmax"}, "mlp": {"name": "mlp", "hidden": [50]}}
+RECORD = {"noise_multiplier": 0.0, "clip": 0.9, "delta": 1e-4}
+CLIENT = RECORD | {"unit": "client", "trust": "central"}
+LOCAL = {"local_steps": 3, "local_step_size": 0.2}
+
+
+def clients():
+    rng = np.random.default_rng(0)
+    return [(rng.uniform(-1, 1, (n, FEATURES)) / 3, (np.arange(n) + n) % 3) for n in SIZES]
+
+
+def scenario(**tables):
+    data = {"source": clients(), "scale": "none", "test_fraction": 0.0}
+    data["categories"] = {"y": [0, 1, 2]}
+    values = {"data": data, "repeats": RUNS, "rounds": 2, "server": {"step": 0.1, "radius": np.inf}}
+    return load_scenario(values | tables)
+
+
+def block_of(*scenarios, chunk_floats=None, seed=0):
+    plans, federations = zip(*map(prepare, scenarios), strict=True)
+    if chunk_floats:
+        plans[0].model.chunk_floats = chunk_floats
+    return Block(Stack(plans), federations[0].train, range(len(SIZES)), Randomness(seed))
+
+
+def points(block):
+    shape = (block.stack.runs, block.model.size)
+    return block.model.start() + 0.1 * np.random.default_rng(1).standard_normal(shape)
+
+
+def gradient(model, w, x, y):
+    """Of the mean loss, by plain autograd."""
+    module = model.module(w).double()
+    F.cross_entropy(module(torch.from_numpy(x)), torch.from_numpy(y)).backward()
+    for parameter in module.parameters():
+        parameter.data = parameter.grad
+    if model.name == "softmax":
+        return torch.column_stack([module.weight, module.bias]).detach().numpy().ravel()
+    return nn.utils.parameters_to_vector(module.parameters()).detach().numpy()
+
+
+def clipped(vector, bound):
+    return vector * min(1, bound / np.linalg.norm(vector))
+
+
+def message(plan, w, x, y):
+    estimator, terms = plan.estimator, plan.scenario.clients
+
+    def mean(at):
+        rows = (gradient(plan.model, at, x[j, None], y[j, None]) for j in range(len(y)))
+        return sum(clipped(row, estimator.record_clip) for row in rows) / len(y)
+
+    if not terms.trains_locally:
+        return clipped(mean(w), estimator.message_clip)
+    own = w
+    for _ in range(terms.local_steps):
+        pull = plan.scenario.model.l2 * own + terms.proximal * (own - w)
+        own = own - terms.local_step_size * (mean(own) + pull)
+    return clipped(w - own, estimator.message_clip)
+
+
+def looped(block, w, members):
+    total, rows = np.zeros_like(w), clients()
+    for run, cohort in enumerate(members):
+        plan = block.stack.plans[run // block.stack.first.repeats]
+        for client in cohort[cohort != ABSENT]:
+            share = plan.estimator.cohorts.weights[client]
+            total[run] += share * message(plan, w[run], *rows[client])
+    return total
+
+
+def assert_close(got, want):
+    np.testing.assert_allclose(got, want, rtol=0, atol=3e-5 * np.abs(want).max())
+
+
+WAYS = {
+    "plain": {},
+    "record clip": {"privacy": RECORD},
+    "client clip": {"privacy": CLIENT | {"clip": 0.3}},
+    "opacus": {"privacy": RECORD | {"backend": "opacus"}},
+    "opacus, client clip": {"privacy": CLIENT | {"clip": 0.3, "backend": "opacus"}},
+    "fedavg": {"clients": LOCAL},
+    "fedavg, record clip": {"clients": LOCAL, "privacy": RECORD},
+    "fedprox, client clip": {
+        "clients": LOCAL | {"proximal": 0.7},
+        "privacy": CLIENT | {"clip": 0.2},
+    },
+}
+
+
+@pytest.mark.parametrize("way", WAYS)
+@pytest.mark.parametrize("model", MODELS)
+def test_the_answer_is_the_loops(model, way):
+    table = MODELS[model] | {"l2": 0.3 if "prox" in way else 0.0}
+    made = scenario(model=table, **WAYS[way])
+    block = block_of(made)
+    w = points(block)
+    want = looped(block, w, MEMBERS)
+    for each in (block, block_of(made, chunk_floats=1500)):
+        assert_close(each.answer(1, w, MEMBERS), want)
+        everyone = np.tile(np.arange(len(SIZES)), (RUNS, 1))
+        assert_close(each.answer(1, w, None), each.answer(1, w, everyone))
+        assert not each.answer(1, w, np.full((RUNS, 1), ABSENT)).any()
+
+
+def test_cached_products_of_a_clients_rows_give_the_same_norms():
+    block = block_of(scenario(model=MODELS["mlp"], privacy=CLIENT | {"clip": 0.3}, repeats=1))
+    w = points(block)
+    for members in (np.array([[0, 5, 2, 3]]), np.array([[1, 0]])):
+        assert_close(block.answer(1, w, members), looped(block, w, members))
+
+
+def test_stacked_plans_keep_their_own_clips_and_local_steps():
+    block = block_of(
+        scenario(clients=LOCAL, privacy=RECORD, repeats=2),
+        scenario(
+            clients=LOCAL | {"local_step_size": 0.5}, privacy=RECORD | {"clip": 0.1}, repeats=2
+        ),
+    )
+    w, members = points(block), MEMBERS[[0, 1, 2, 1]]
+    assert_close(block.answer(1, w, members), looped(block, w, members))
+
+
+def with_dropout():
+    return nn.Sequential(nn.Linear(FEATURES, 9), nn.Dropout(), nn.ReLU(), nn.Linear(9, 3))
+
+
+EPOCHS = {"local_epochs": 2, "local_step_size": 0.1, "batch": 3}
+RANDOM = {
+    "batches": {"clients": {"batch": 4}, "noise": {"kind": "qsgd"}},
+    "replacement": {"clients": {"batch": 4, "batching": "replacement"}},
+    "record noise": {"clients": {"batch": 2}, "privacy": RECORD | {"noise_multiplier": 0.1}},
+    "epochs": {"clients": EPOCHS, "noise": {"kind": "laplace", "scale": 0.01}},
+    "private epochs": {"clients": EPOCHS, "privacy": RECORD | {"noise_multiplier": 0.1}},
+}
+
+
+@pytest.mark.parametrize("way", RANDOM)
+@pytest.mark.parametrize("name", ["softmax", with_dropout])
+def test_no_draw_depends_on_the_chunks(name, way):
+    made = scenario(model={"name": name}, **RANDOM[way])
+    block, small = block_of(made), block_of(made, chunk_floats=700)
+    w = points(block)
+    for members in (None, MEMBERS):
+        assert_close(small.answer(1, w, members), block.answer(1, w, members))
+    assert not np.allclose(block.answer(2, w, MEMBERS), block.answer(1, w, MEMBERS))
+
+
+@pytest.mark.parametrize("batching", ["fixed", "replacement", "poisson"])
+def test_rows_in_place_give_what_gathered_rows_give(batching, monkeypatch):
+    block = block_of(scenario(clients={"batch": 4, "batching": batching}))
+    answers = []
+    for in_place in (True, False):
+        monkeypatch.setattr("fedgd.hosted.Hosted.cheaper_in_place", lambda *_, to=in_place: to)
+        answers.append(block.answer(1, points(block), MEMBERS))
+    assert_close(*answers)
+
+
+def test_an_epoch_visits_every_row_once_in_a_fresh_order():
+    """With a tiny step, an update is the sum of the batches' mean gradients at w."""
+    tiny = {"local_epochs": 2, "local_step_size": 1e-4, "batch": 4}
+    block = block_of(scenario(clients=tiny, repeats=20))
+    w = np.zeros((20, block.model.size))
+    share = block.estimator.cohorts.weights
+    even = block.answer(1, w, np.full((20, 1), 3)) / share[3] / 1e-4
+    np.testing.assert_allclose(even - 4 * gradient(block.model, w[0], *clients()[3]), 0, atol=2e-3)
+    # Five rows make batches of four and of one, and which row is alone differs from run to run.
+    x, y = clients()[5]
+    rows = np.array([gradient(block.model, w[0], x[j, None], y[j, None]) for j in range(5)])
+    uneven = block.answer(1, w, np.full((20, 1), 5)) / share[5] / 1e-4
+    alone = (np.linalg.lstsq(rows.T, uneven.T)[0] - 0.5) / 0.75
+    np.testing.assert_allclose(alone, alone.round(), atol=0.01)
+    assert (alone.round().sum(0) == 2).all()
+    assert (alone.round() == 1).any(axis=1).all()
+
+
+@pytest.mark.parametrize(("mechanism", "variance"), [("gaussian", 1), ("laplace", 2 * 123)])
+def test_every_local_step_gets_its_own_noise(mechanism, variance):
+    privacy = RECORD | {"noise_multiplier": 300.0, "mechanism": mechanism}
+    block = block_of(scenario(clients=EPOCHS, privacy=privacy, repeats=200))
+    w = np.zeros((200, block.model.size))
+    members = np.where(np.arange(200)[:, None] % 2, [[1]], [[5]])
+    answers = block.answer(1, w, members)
+    for client, runs, steps in ((1, slice(1, None, 2), 12), (5, slice(0, None, 2), 4)):
+        update = answers[runs] / block.estimator.cohorts.weights[client]
+        assert update.var() == pytest.approx(
+            variance * steps * (0.1 * 300 * 0.9 / 3) ** 2, rel=0.06
+        )
+
+
+@pytest.mark.parametrize("way", ["record clip", "client clip", "fedprox, client clip"])
+def test_the_probe_counts_what_is_clipped_and_measures_the_shift(way):
+    block = block_of(scenario(model=MODELS["mlp"], **WAYS[way]))
+    plan, w = block.stack.first, points(block)
+    free = replace(plan, estimator=replace(plan.estimator, record_clip=np.inf, message_clip=np.inf))
+    norms, unclipped = [], np.zeros_like(w)
+    for run, client in zip(*np.nonzero(MEMBERS != ABSENT), strict=True):
+        client = MEMBERS[run, client]
+        x, y = clients()[client]
+        unclipped[run] += plan.estimator.cohorts.weights[client] * message(free, w[run], x, y)
+        parts = zip(x[:, None], y[:, None], strict=True) if "record" in way else [(x, y)]
+        norms += [np.linalg.norm(message(free, w[run], *part)) for part in parts]
+    shortened, count, shift = block.probe(1, w, MEMBERS)
+    assert (shortened, count) == (sum(np.array(norms) > plan.estimator.clip), len(norms))
+    assert_close(shift, looped(block, w, MEMBERS) - unclipped)
