@@ -7,7 +7,6 @@ file through `fedgd run` to its report. The exit status is 1 if a target is miss
 """
 
 import argparse
-import json
 import os
 import subprocess
 import sys
@@ -18,14 +17,14 @@ from pathlib import Path
 import duckdb
 
 TIMED = """
-import json, sys, time
+import sys, time
 import duckdb, numpy
 import fedgd.data.delimited, fedgd.data.loading
 from fedgd.data import load_federation
 from fedgd.scenario import Scenario
 path, start = sys.argv[1], time.perf_counter()
 {}
-print(json.dumps(time.perf_counter() - start))
+print("\\n", time.perf_counter() - start)
 """
 BARE = "duckdb.read_csv(path).fetchnumpy()"
 LOAD = "load_federation(Scenario(data=dict(source=path, target='label')))"
@@ -56,7 +55,7 @@ def measure(*arguments: str) -> tuple[str, float]:
 
 def best(statement: str, path: Path) -> tuple[float, float]:
     runs = [measure("-c", TIMED.format(statement), str(path)) for _ in range(3)]
-    return min(json.loads(output) for output, _ in runs), max(memory for _, memory in runs)
+    return min(float(output.split()[-1]) for output, _ in runs), max(memory for _, memory in runs)
 
 
 def main() -> int:

@@ -15,6 +15,7 @@ from fedgd.scenario.data import EVERY_COLUMN
 
 REGRESSION_LOSSES = ("least-squares", "huber")
 BINARY_LOSSES = ("logistic", "hinge", "sigmoid")
+LINEAR_LOSSES = (*REGRESSION_LOSSES, *BINARY_LOSSES, "softmax")
 _BYTE = (0.0, 255.0)
 
 
@@ -77,7 +78,7 @@ class Declared:
                 )
             return False
         listed = self.data.positive is not None or self.target in self.categories
-        if listed or self.loss in (*BINARY_LOSSES, "softmax"):
+        if listed or self.loss in LINEAR_LOSSES:
             return True
         return False if self.target in self.ranges else None
 
@@ -196,18 +197,23 @@ def fitted_coding(scenario: Scenario, source: Source, train: Mask) -> tuple[Codi
     """The coding, with whatever is not declared taken from the training rows, and its notes."""
     declared, table = Declared(scenario, source), source.table
     features, notes, guessed, left_out = [], [], [], []
+    # A network of the user's own expects one input for each numeric column.
+    may_recode = declared.scaled and declared.loss in (None, *LINEAR_LOSSES)
     for name in _columns(source, declared):
         if feature := _declared_feature(table, name, declared):
             features.append(feature)
         elif reason := inference.unusable(table, name, train):
             notes.append(f"Left out {name!r}: {reason}.")
             left_out.append(name)
+        elif not inference.holds_numbers(table, name) or (
+            may_recode and inference.holds_codes(table, name, train)
+        ):
+            features.append(Category(name=name, levels=inference.levels_of(table, name, train)))
+            guessed.append(name)
         else:
-            features.append(feature := inference.feature_of(table, name, train, declared.scaled))
-            if isinstance(feature, Category):
-                guessed.append(name)
+            features.append(inference.number_of(table, name, train, declared.scaled))
     if guessed:
-        notes.append(f"Read as categories: {listing(guessed)}.")
+        notes.append(f"Read as categories: {listing(guessed)}. A range keeps a column numeric.")
     if notes and not features:
         raise InputError(f"there is no column to predict {source.target!r} from. {notes[0]}")
     coding = declared.coding(features, _fitted_target(declared, table, train))

@@ -1,6 +1,7 @@
 """The in-memory DuckDB that files are read through, and Parquet files."""
 
 import glob
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +23,8 @@ def connect() -> Database:
     offline = {"autoinstall_known_extensions": "false", "autoload_known_extensions": "false"}
     database = duckdb.connect(config={**offline, "temp_directory": ""})
     database.execute("SET enable_progress_bar = false")
+    # The queries are plain scans, and optimising one over thousands of columns takes minutes.
+    database.execute("PRAGMA disable_optimizer")
     return database
 
 
@@ -35,34 +38,49 @@ def only(path: Path) -> str:
     return literal(glob.escape(str(path.absolute())))
 
 
-def fetch(database: Database, expression: str, rows: str) -> NDArray[Any]:
-    return np.asarray(database.execute(f"SELECT {expression} v FROM {rows}").fetchnumpy()["v"])
+def fetch(database: Database, expressions: Sequence[str], rows: str) -> list[NDArray[Any]]:
+    if not expressions:
+        return []
+    select = ", ".join(f"{expression} AS v{i}" for i, expression in enumerate(expressions))
+    return [
+        *map(np.asarray, database.execute(f"SELECT {select} FROM {rows}").fetchnumpy().values())
+    ]
 
 
-def fetch_words(database: Database, expression: str, rows: str, notation: Notation) -> Words:
-    """A column of text, without making a Python string for every row."""
-    text = f"coalesce(({expression})::VARCHAR, '')"
-    database.execute(f"CREATE TYPE word AS ENUM (SELECT DISTINCT {text} FROM {rows})")
-    codes = fetch(database, f"enum_code({text}::word)", rows)
+def fetch_words(
+    database: Database, fields: Sequence[str], rows: str, notation: Notation
+) -> Iterator[Words]:
+    """Columns of text, without making a Python string for every cell."""
+    if not fields:
+        return
+    texts = [f"coalesce({field}::VARCHAR, '')" for field in fields]
+    cells = f"SELECT unnest([{', '.join(texts)}]) AS cell FROM {rows}"
+    database.execute(f"CREATE TYPE word AS ENUM (SELECT DISTINCT cell FROM ({cells}))")
     words = database.execute("SELECT unnest(enum_range(NULL::word))").fetchall()
-    database.execute("DROP TYPE word")
-    return Words.indexed(codes, [word for (word,) in words], notation)
+    for codes in fetch(database, [f"enum_code({text}::word)" for text in texts], rows):
+        used, own = np.unique(codes, return_inverse=True)
+        yield Words.indexed(own, [words[code][0] for code in used.tolist()], notation)
 
 
 def read_parquet(path: Path, data: Data) -> Table:
     notation = Notation(data.decimal or ".", grouped=data.decimal is not None)
     rows = f"read_parquet({only(path)}, hive_partitioning = false)"
-    columns: dict[str, Column] = {}
     try:
         with connect() as database:
             relation = database.sql(f"FROM {rows}")
-            for i, (name, kind) in enumerate(zip(relation.columns, relation.types, strict=True), 1):
-                if name.startswith("__index_level_"):  # a DataFrame's index, saved with it
-                    continue
-                if kind.id.endswith(_NUMERIC) and name != data.client_column:
-                    columns[name] = fetch(database, f"coalesce(#{i}::DOUBLE, 'nan')", rows)
-                else:
-                    columns[name] = fetch_words(database, f"#{i}", rows, notation)
+            fields = {
+                name: (f"#{i + 1}", kind.id.endswith(_NUMERIC) and name != data.client_column)
+                for i, (name, kind) in enumerate(zip(relation.columns, relation.types, strict=True))
+                if not name.startswith("__index_level_")  # a DataFrame's index, saved with it
+            }
+            doubles = [f"coalesce({f}::DOUBLE, 'nan')" for f, numeric in fields.values() if numeric]
+            numbers = iter(fetch(database, doubles, rows))
+            texts = [field for field, numeric in fields.values() if not numeric]
+            words = fetch_words(database, texts, rows, notation)
+            columns: dict[str, Column] = {
+                name: next(numbers) if numeric else next(words)
+                for name, (_, numeric) in fields.items()
+            }
     except duckdb.Error as error:
         raise unreadable(path, error) from None
     return Table(path.name, columns)

@@ -9,7 +9,7 @@ import gzip
 import math
 import re
 import zlib
-from collections.abc import Generator
+from collections.abc import Generator, Iterable
 from contextlib import closing
 from itertools import islice
 from pathlib import Path
@@ -51,50 +51,56 @@ def _read(path: Path, data: Data) -> Table:
     sample = head[header.start :]
     marks = notation(data.decimal, separator, (cell for row in sample for cell in row))
     ignored = {fold(name) for name in data.ignore}
-    labels = (data.client_column, data.split_column, *data.categories)
-    text = ignored | {fold(name) for name in labels if name}
-    numeric = {
-        i
-        for i, name in enumerate(header.names)
-        if name
-        and fold(name) not in text
-        and all(marks.value(row[i]) != math.inf for row in sample[:_MIN_HEAD_ROWS] if i < len(row))
-    }
-    numeric -= {  # labels such as 007 keep their zeros
-        i
-        for i, name in enumerate(header.names)
-        if fold(name) == fold(data.target or "")
-        and any(i < len(row) and _CODE.fullmatch(row[i]) for row in sample)
-    }
+    read = [i for i, name in enumerate(header.names) if name and fold(name) not in ignored]
+    numeric = _likely_numeric({i: fold(header.names[i]) for i in read}, sample, marks, data)
+    kept = f"cells WHERE rowid >= {header.start} AND NOT blank"
     with connect() as database:
         while True:
-            _load(database, path, separator, header, marks, numeric)
-            numbers = {i: fetch(database, f"c{i}", "kept") for i in numeric}
+            _load(database, path, separator, header, marks, set(numeric))
+            records, ragged, *numbers = fetch(
+                database, ["rowid", "ragged", *_fields(numeric)], kept
+            )
             # Text further down: read that column as words, which can say what is wrong and where.
-            if not (mixed := {i for i, values in numbers.items() if np.isinf(values).any()}):
+            sound = [i for i, v in zip(numeric, numbers, strict=True) if not np.isinf(v).any()]
+            if sound == numeric:
                 break
-            numeric -= mixed
-        records = fetch(database, "record", "kept")
-        _check_quotes(database, path, separator, set(range(len(header.names))) - numeric)
-        if (ragged := fetch(database, "record", "kept WHERE ragged LIMIT 1")).size:
-            line, row = _record(path, separator, int(ragged[0]))
+            numeric = sound
+        _check_quotes(database, path, separator, set(range(len(header.names))) - set(numeric))
+        if ragged.any():
+            line, row = _record(path, separator, int(records[ragged.argmax()]))
             raise InputError(
                 f"{path.name}, row {line} has {len(row)} field(s), but the table has"
                 f" {len(header.names)}. Is the file cut off, or a {separator!r} out of place?"
             )
-        columns: dict[str, Column] = {
-            name: numbers[i] if i in numeric else fetch_words(database, f"c{i}", "kept", marks)
-            for i, name in enumerate(header.names)
-            if name and fold(name) not in ignored
-        }
-    for name in header.names:  # an ignored column is only looked for
-        if fold(name) in ignored:
-            columns[name] = np.broadcast_to(np.nan, len(records))
+        text = sorted(set(read) - set(numeric))
+        words = fetch_words(database, _fields(text), kept, marks)
+        found: dict[int, Column] = dict(zip(numeric + text, [*numbers, *words], strict=True))
+    unread = np.broadcast_to(np.nan, len(records))  # an ignored column is only looked for
+    columns = {name: found.get(i, unread) for i, name in enumerate(header.names) if name}
 
     def locate(row: int) -> str:
         return f"{path.name}, row {_record(path, separator, int(records[row]))[0]}"
 
     return Table(path.name, columns, locate, header.notes)
+
+
+def _fields(indices: Iterable[int]) -> list[str]:
+    return [f"c{i}" for i in indices]
+
+
+def _likely_numeric(
+    names: dict[int, str], sample: list[list[str]], marks: Notation, data: Data
+) -> list[int]:
+    """The columns that are worth reading as numbers. A wrong guess costs only time."""
+    labels = {fold(n) for n in (data.client_column, data.split_column, *data.categories) if n}
+
+    def is_numeric(i: int, name: str) -> bool:
+        cells = [row[i] for row in sample if i < len(row)]
+        if name == fold(data.target or "") and any(map(_CODE.fullmatch, cells)):
+            return False  # labels such as 007 keep their zeros
+        return math.inf not in map(marks.value, cells[:_MIN_HEAD_ROWS])
+
+    return [i for i, name in names.items() if name not in labels and is_numeric(i, name)]
 
 
 def _records(path: Path, separator: str, strict: bool = False) -> Generator[tuple[int, list[str]]]:
@@ -148,11 +154,11 @@ def _load(
     marks: Notation,
     numeric: set[int],
 ) -> None:
-    """Make the view `kept` of the rows that are not blank. A number that cannot be read is inf."""
+    """Make the table `cells`, with a row for each record. A number that cannot be read is inf."""
     width = len(header.names)
     last = max(i for i, name in enumerate(header.names) if name)
     # A short row is padded with NULL, an empty cell stays '', and a long row fills the spare field.
-    fields = [f"c{i}" for i in range(width + 1)]
+    fields = _fields(range(width + 1))
     reader = (
         f"read_csv({only(path)}, auto_detect = false, header = false, delim = {literal(separator)},"
         " quote = '\"', escape = '\"', comment = '', strict_mode = false, null_padding = true,"
@@ -173,10 +179,6 @@ def _load(
         if "parallel=false" not in str(error):  # as it asks when a quoted cell has a line break
             raise
         database.execute(f"{select}, parallel = false)")
-    database.execute(
-        "CREATE OR REPLACE VIEW kept AS SELECT rowid AS record, * FROM cells"
-        f" WHERE rowid >= {header.start} AND NOT blank"
-    )
 
 
 def _number(field: str, marks: Notation) -> str:
@@ -188,7 +190,7 @@ def _number(field: str, marks: Notation) -> str:
 
 def _check_quotes(database: Database, path: Path, separator: str, text: set[int]) -> None:
     """An open quotation mark swallows the rows below it, so line breaks in cells are checked."""
-    breaks = " OR ".join(f"contains(c{i}, chr(10)) OR contains(c{i}, chr(13))" for i in text)
-    if breaks and fetch(database, "1", f"cells WHERE {breaks} LIMIT 1").size:
+    breaks = f"regexp_matches(concat({', '.join(_fields(text))}), '[\\r\\n]')"
+    if text and fetch(database, ["1"], f"cells WHERE {breaks} LIMIT 1")[0].size:
         for _ in _records(path, separator, strict=True):
             pass

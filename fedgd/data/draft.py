@@ -13,7 +13,7 @@ from fedgd.data.cells import POINT, fold, listing, spell
 from fedgd.data.coding import Category, Classes, Coding, Number
 from fedgd.data.inference import FEW_LEVELS, holds_numbers
 from fedgd.data.loading import federate, labelled
-from fedgd.data.sources import SPLITS, Source, marked_test, read_source
+from fedgd.data.sources import SPLITS, marked_test, read_source
 from fedgd.data.table import Table, Words
 from fedgd.errors import InputError
 from fedgd.scenario import Scenario
@@ -71,11 +71,6 @@ def draft(scenario: Scenario) -> Draft:
         "drafted": bool({*ranges, *categories} - {*data.ranges, *data.categories}),
     }
     notes += federation.notes
-    if codes := [f.name for f in coding.features if f.name in free and _may_be_code(source, f)]:
-        notes.append(
-            f"Read as amounts, though each has only a few whole values: {listing(codes)}."
-            " Move any that is a code from data.ranges to data.categories."
-        )
     clients = [name for name in free if _CLIENT_NAME.fullmatch(name) and source.owners is None]
     if clients:
         notes.append(f"If {clients[0]!r} names the clients, make it data.client_column.")
@@ -121,14 +116,6 @@ def _is_id(table: Table, name: str) -> bool:
     # Amounts, such as prices, come in all sizes. Serial numbers crowd under a few prefixes.
     near = np.diff(np.sort(values)) < 10 if high - low < 1e18 else np.zeros(1)
     return counts_rows or bool(low >= 1e5 and high - low > 1e3 * len(values) and near.mean() > 0.2)
-
-
-def _may_be_code(source: Source, feature: object) -> bool:
-    if not isinstance(feature, Number):
-        return False
-    values = source.table.numbers(feature.name)
-    values = values[~np.isnan(values)]
-    return bool((values == np.round(values)).all() and 2 < len(np.unique(values)) <= 6)
 
 
 def _declarations(coding: Coding) -> tuple[dict[str, Any], dict[str, Any]]:

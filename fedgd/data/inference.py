@@ -6,13 +6,14 @@ from collections.abc import Sequence
 import numpy as np
 
 from fedgd.data.cells import fold, listed_level, spell
-from fedgd.data.coding import Category, Number
+from fedgd.data.coding import Number
 from fedgd.data.sources import natural
 from fedgd.data.table import Mask, Table, Words
 
 MAX_LEVELS = 1000
 FEW_LEVELS = 20
 
+_MATRIX_COLUMN = re.compile(r"x\d+")
 _DATE = re.compile(
     r"(\d{4}[-/.]\d\d?[-/.]\d\d?|\d\d?[-/.]\d\d?[-/.]\d\d(\d\d)?|\d\d?[ -]\w{3,9}[ -]\d{2,4}"
     r"|\w{3,9} \d\d?, \d{4})([ T]\d.*)?"
@@ -111,10 +112,16 @@ def number_of(table: Table, name: str, train: Mask, scaled: bool) -> Number:
     return Number(name=name, range=limits, fill=float(np.clip(mean, low, high)), scaled=scaled)
 
 
-def feature_of(table: Table, name: str, train: Mask, scaled: bool) -> Number | Category:
-    if holds_numbers(table, name):
-        return number_of(table, name, train, scaled)
-    return Category(name=name, levels=levels_of(table, name, train))
+def holds_codes(table: Table, name: str, train: Mask) -> bool:
+    """Whether a numeric column has three to five whole values, each of them in several rows.
+
+    As categories they can still be fitted in order, so a wrong guess costs a few parameters.
+    """
+    values = table.numbers(name)
+    if _MATRIX_COLUMN.fullmatch(name) or len(np.unique(values[:100][train[:100]])) > 6:
+        return False
+    codes, counts = np.unique(values[train & ~np.isnan(values)], return_counts=True)
+    return bool(3 <= len(codes) <= 5 and (codes == np.round(codes)).all() and counts.min() >= 5)
 
 
 def holds_labels(table: Table, name: str) -> bool:

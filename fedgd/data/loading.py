@@ -10,7 +10,7 @@ from fedgd.data.cells import listed_level, listing
 from fedgd.data.choosing import fitted_coding, public_coding
 from fedgd.data.coding import Coding
 from fedgd.data.federation import Facts, Federation, Rows
-from fedgd.data.notes import coding_notes, public_notes
+from fedgd.data.notes import PUBLIC_NOTES, coding_notes
 from fedgd.data.partition import client_names, deal, hold_out
 from fedgd.data.quadratic import quadratic
 from fedgd.data.sources import Part, Source, assemble, natural, read_source
@@ -88,7 +88,7 @@ def federate(scenario: Scenario, source: Source, coding: Coding | None = None) -
         facts = _measured(facts, training, coding)
         notes = [*table.notes, *notes, *coding_notes(scenario, source, coding, training, testing)]
     else:
-        notes = public_notes(coding)
+        notes = list(PUBLIC_NOTES if data.ranges or data.categories else ())
     return Federation(
         facts,
         training,

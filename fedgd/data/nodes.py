@@ -15,7 +15,7 @@ from fedgd.data.choosing import Declared, public_coding
 from fedgd.data.coding import Coding
 from fedgd.data.federation import Federation, Rows
 from fedgd.data.loading import facts_of, federate, labelled
-from fedgd.data.notes import public_notes
+from fedgd.data.notes import PUBLIC_NOTES
 from fedgd.data.sources import Source, assemble, read_parts, read_source
 from fedgd.data.table import Table, Words
 from fedgd.errors import InputError
@@ -54,8 +54,7 @@ def load_server(scenario: Scenario, sizes: Mapping[str, int]) -> Federation:
         table = labelled(scenario, source)[0].table
         test = Rows(coding.x(table), coding.y(table, np.ones(len(table), np.bool_)))
     facts = facts_of(coding, tuple(sizes), np.array([*sizes.values()], np.int64), public=False)
-    notes = tuple(public_notes(coding))
-    return Federation(facts, none, test, None, coding.model_dump(mode="json"), notes)
+    return Federation(facts, none, test, None, coding.model_dump(mode="json"), PUBLIC_NOTES)
 
 
 def _declared_source(scenario: Scenario) -> Source:

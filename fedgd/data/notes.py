@@ -13,15 +13,8 @@ from fedgd.data.table import Table
 from fedgd.scenario import Scenario
 from fedgd.scenario.data import EVERY_COLUMN
 
-
-def public_notes(coding: Coding) -> list[str]:
-    """The rules alone: how often each applied depends on the rows, which ε does not cover."""
-    kinds = {type(feature) for feature in coding.features}
-    rules = {
-        Number: "A number outside its range is clamped, and a missing one takes the middle.",
-        Category: "A level that data.categories does not list counts as missing.",
-    }
-    return [rule for kind, rule in rules.items() if kind in kinds]
+PUBLIC_NOTES = ("Values are clamped to their ranges, and unlisted levels count as missing.",)
+"""The rules alone: how often each applied depends on the rows, which ε does not cover."""
 
 
 def cell_notes(

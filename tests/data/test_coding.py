@@ -106,6 +106,17 @@ def test_with_an_intercept_each_level_can_have_its_own_score(count):
     assert np.linalg.matrix_rank(np.c_[x, np.ones(count)]) == count
 
 
+@pytest.mark.parametrize(
+    ("keys", "width"),
+    [({}, 4), ({"scale": "none"}, 2), ({"ranges": {"kind": [1, 4]}}, 2), ({"model": "mlp"}, 2)],
+)
+def test_a_few_recurring_whole_values_are_codes_unless_said_otherwise(keys, width):
+    table = {"kind": 1 + np.arange(60) % 4, "count": np.arange(60) % 7, "y": np.arange(60) % 2}
+    ours = load(table, **keys)
+    assert ours.facts.shape == (width,)
+    assert any("categories: 'kind'" in note for note in ours.notes) == (width == 4)
+
+
 def test_constant_and_huge_columns():
     table = {"same": np.full(3, 7), "huge": np.array([-1.7e308, 0, 1.7e308]), "y": np.arange(3) % 2}
     assert load(table, **WHOLE).train.x.tolist() == [[0, -1], [0, 0], [0, 1]]
