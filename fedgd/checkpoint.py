@@ -55,7 +55,7 @@ def stored_scenario(path: Path) -> dict[str, Any]:
 
 
 def check_unchanged(path: Path, scenario: Scenario) -> None:
-    before, now = _flat(stored_scenario(path)), _flat(tomllib.loads(to_toml(scenario)))
+    before, now = flat(stored_scenario(path)), flat(tomllib.loads(to_toml(scenario)))
     changes = [
         f"{key} was {before.get(key, 'left out')} and is now {now.get(key, 'left out')}"
         for key in sorted(before.keys() | now.keys())
@@ -65,13 +65,14 @@ def check_unchanged(path: Path, scenario: Scenario) -> None:
         raise InputError(f"cannot resume {path} with a changed scenario: {'; '.join(changes[:3])}")
 
 
-def _flat(values: dict[str, Any], prefix: str = "") -> dict[str, Any]:
-    flat: dict[str, Any] = {}
+def flat(values: dict[str, Any], prefix: str = "") -> dict[str, Any]:
+    """By dotted key."""
+    found: dict[str, Any] = {}
     for key, value in values.items():
-        flat |= (
-            _flat(value, f"{prefix}{key}.") if isinstance(value, dict) else {prefix + key: value}
+        found |= (
+            flat(value, f"{prefix}{key}.") if isinstance(value, dict) else {prefix + key: value}
         )
-    return flat
+    return found
 
 
 class Ledger:

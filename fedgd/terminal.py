@@ -31,6 +31,13 @@ def table(title: str, rows: Iterable[tuple[str, str | Text]]) -> None:
         console.print(text, soft_wrap=True)
 
 
+def columns(rows: list[list[str]]) -> None:
+    """A header and its rows, aligned."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    for row in rows:
+        print("  ".join(map(str.ljust, row, widths)).rstrip())
+
+
 def show(summary: dict[str, Any], with_settings: bool = False, report: Path | None = None) -> None:
     from fedgd.reporting import findings
 

@@ -68,8 +68,12 @@ def svg(plot: "Axes") -> str:
     figure.savefig(
         text, format="svg", metadata=dict.fromkeys(("Date", "Creator", "Format", "Type"))
     )
-    # Inside a page an SVG needs no namespaces, and the page then names no address at all.
-    return re.sub(r' xmlns(:\w+)?="[^"]*"', "", text.getvalue()[text.getvalue().index("<svg") :])
+    return inline(text.getvalue())
+
+
+def inline(file: str) -> str:
+    """Inside a page an SVG needs no namespaces, and the page then names no address at all."""
+    return re.sub(r' xmlns(:\w+)?="[^"]*"', "", file[file.index("<svg") :])
 
 
 def known(columns: Columns, name: str) -> tuple[Any, Any]:
