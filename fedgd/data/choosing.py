@@ -13,9 +13,9 @@ from fedgd.errors import InputError, nearest
 from fedgd.scenario import Scenario
 from fedgd.scenario.data import EVERY_COLUMN
 
-REGRESSION_LOSSES = ("least-squares", "huber")
-BINARY_LOSSES = ("logistic", "hinge", "sigmoid")
-LINEAR_LOSSES = (*REGRESSION_LOSSES, *BINARY_LOSSES, "softmax")
+REGRESSION_LOSSES = ("least-squares", "huber", "MSELoss", "L1Loss", "HuberLoss", "SmoothL1Loss")
+BINARY_LOSSES = ("logistic", "hinge", "sigmoid", "BCELoss", "BCEWithLogitsLoss")
+CLASS_LOSSES = (*BINARY_LOSSES, "softmax", "CrossEntropyLoss", "NLLLoss", "MultiMarginLoss")
 _BYTE = (0.0, 255.0)
 
 
@@ -24,7 +24,8 @@ class Declared:
 
     def __init__(self, scenario: Scenario, source: Source) -> None:
         self.data, self.target = scenario.data, source.target
-        self.loss = scenario.model.name
+        self.model = scenario.model.name
+        self.loss = _name_of(scenario.model.loss or self.model)
         self.scaled = self.data.scale != "none"
         own = {*self.data.ranges, *self.data.categories}
         ranges = source.ranges if self.scaled and EVERY_COLUMN not in own else {}
@@ -57,7 +58,7 @@ class Declared:
     def image(self, name: str, stored: tuple[int, ...], is_bytes: bool) -> Image:
         limits = self.ranges.get(name, self.ranges.get(EVERY_COLUMN, _BYTE if is_bytes else None))
         _check_size(name, limits)
-        is_picture = is_bytes or self.loss == "cnn"
+        is_picture = is_bytes or self.model == "cnn"
         is_flat = is_picture and len(stored) == 2
         is_last = is_picture and len(stored) == 3 and stored[2] <= 4 < stored[0]
         return Image(
@@ -78,7 +79,7 @@ class Declared:
                 )
             return False
         listed = self.data.positive is not None or self.target in self.categories
-        if listed or self.loss in LINEAR_LOSSES:
+        if listed or self.loss in CLASS_LOSSES:
             return True
         return False if self.target in self.ranges else None
 
@@ -135,6 +136,12 @@ class Declared:
                 f" ({listing(labels)}). Say which mean yes with data.positive,"
                 ' or use model.name = "softmax"'
             )
+
+
+def _name_of(code: object) -> str | None:
+    if code is None or isinstance(code, str):
+        return code
+    return getattr(code, "__name__", type(code).__name__)
 
 
 def _check_size(name: str, limits: tuple[float, float] | None) -> None:
@@ -198,7 +205,7 @@ def fitted_coding(scenario: Scenario, source: Source, train: Mask) -> tuple[Codi
     declared, table = Declared(scenario, source), source.table
     features, notes, guessed, left_out = [], [], [], []
     # A network of the user's own expects one input for each numeric column.
-    may_recode = declared.scaled and declared.loss in (None, *LINEAR_LOSSES)
+    may_recode = declared.scaled and not scenario.model.is_network
     for name in _columns(source, declared):
         if feature := _declared_feature(table, name, declared):
             features.append(feature)

@@ -12,6 +12,7 @@ import numpy as np
 from fedgd.data.arrays import IDX_LABELS, TARGET, read_idx_folder, read_npz
 from fedgd.data.catalogue import BUILT_IN
 from fedgd.data.cells import POINT, fold, listed_level, spell
+from fedgd.data.memory import check_memory
 from fedgd.data.objects import clients_of, read_object
 from fedgd.data.table import Column, Indices, Mask, Table, Words, stack
 from fedgd.errors import InputError, nearest
@@ -144,6 +145,7 @@ def _read_path(path: Path, data: Data) -> tuple[Table, Table | None]:
         if path.is_dir():
             return read_idx_folder(path)
         path.open("rb").close()
+        check_memory(path.stat().st_size, f"the rows of {path.name}")
         if suffix == ".npz":
             return read_npz(path)
         if not data.named:

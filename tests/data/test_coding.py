@@ -6,9 +6,10 @@ import numpy as np
 import pytest
 from tables import HEADER, PRIVATE, PUBLIC, load, patients, public_part, save, scenario
 
-from fedgd.data import fingerprint
+from fedgd.data import fingerprint, load_federation
 from fedgd.data.nodes import load_node, load_server
 from fedgd.errors import InputError
+from fedgd.scenario import Scenario
 
 ROWS = patients()
 WHOLE = {"test_fraction": 0.0, "clients": {"count": 1}}
@@ -149,6 +150,12 @@ def test_scaling_comes_from_training_rows_and_test_targets_stay_whole():
 )
 def test_the_task_follows_the_model_or_else_the_target(y, model, labels):
     assert load((np.arange(len(y)), np.array(y)), model=model).facts.labels == labels
+
+
+def test_the_task_follows_a_networks_loss():
+    rows = {"source": (np.arange(60), np.arange(60) % 3)}
+    regression = Scenario(data=rows, model={"name": "mlp", "loss": "L1Loss"})
+    assert load_federation(regression).facts.labels is None
 
 
 @pytest.mark.parametrize(

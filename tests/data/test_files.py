@@ -235,3 +235,9 @@ def test_a_wrong_path_gets_the_nearest(tmp_path):
         load("brest-cancer")
     with pytest.raises(InputError, match=r"\*\.csv"):
         load(str(tmp_path), **KEYS)
+
+
+def test_a_file_larger_than_memory_is_refused_unread(tmp_path, monkeypatch):
+    monkeypatch.setattr("fedgd.data.memory.total_memory", lambda: len(CLEAN))
+    with pytest.raises(InputError, match=r"rows of t\.csv need about .* GB"):
+        load(save(tmp_path / "t.csv", CLEAN), **KEYS)
