@@ -133,7 +133,7 @@ def _assign(values: dict[str, Any], key: str, value: Any) -> None:
         values[name] = dict(table)
         values = values[name]
     field = (None if path else Scenario.model_fields.get(last)) if isinstance(value, str) else None
-    if value is None or (field and value == "none" and _section(field.annotation)):
+    if value is None or (field and value == "none" and table_of(field.annotation)):
         values.pop(last, None)
     else:
         values[last] = value
@@ -155,9 +155,15 @@ def _options(annotation: Any) -> list[Any]:
     return [annotation]
 
 
-def _section(annotation: Any) -> type[Section] | None:
+def table_of(annotation: Any) -> type[Section] | None:
     kinds = (option for option in _options(annotation) if isinstance(option, type))
     return next((kind for kind in kinds if issubclass(kind, Section)), None)
+
+
+def words_of(annotation: Any) -> list[str]:
+    """The fixed words that a key takes."""
+    literals = (o for o in _options(annotation) if typing.get_origin(o) is typing.Literal)
+    return [word for literal in literals for word in typing.get_args(literal)]
 
 
 def all_keys(section: type[Section] = Scenario, prefix: str = "") -> dict[str, Any]:
@@ -165,7 +171,7 @@ def all_keys(section: type[Section] = Scenario, prefix: str = "") -> dict[str, A
     keys = {}
     for name, field in section.model_fields.items():
         keys[prefix + name] = field
-        if table := _section(field.annotation):
+        if table := table_of(field.annotation):
             keys |= all_keys(table, f"{prefix}{name}.")
     return keys
 
@@ -190,8 +196,7 @@ def _explain(failure: ValidationError) -> str:
         return f"{key} must be a table: write [{key}] with its keys, or --set {key}.KEY=VALUE"
     own = [error for error in errors if list(error["loc"][: len(names)]) == names]
     wants = dict.fromkeys(error["msg"].removeprefix("Input should be ") for error in own)
-    literals = (o for o in _options(keys[key].annotation) if typing.get_origin(o) is typing.Literal)
-    words = [word for literal in literals for word in typing.get_args(literal)]
+    words = words_of(keys[key].annotation)
     given = first["input"]
     hint = f'; did you mean "{nearest(given, words)}"?' if words and isinstance(given, str) else ""
     return f"{key} = {given!r:.60} should be {' or '.join(wants)}{hint}"
