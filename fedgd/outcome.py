@@ -66,7 +66,9 @@ class Outcome:
         summary["rounds"] = self.descent.round
         summary["start"] = {"objective": trace.table["objective"][0, 0]}
         summary["final"] = {key: _mean(values) for key, values in self.scores().items()}
-        summary["optimum"] = describe_optimum(trace.optimum)
+        summary["optimum"] = describe_optimum(trace.optimum) | {
+            "price_of_ball": trace.price_of_ball()
+        }
         summary["clients"] |= self._clients()
         summary["faults"] = [asdict(f) | {"clients": [*f.clients[:100]]} for f in self.faults]
         summary["second_moment"] |= self._second_moment(summary["second_moment"])

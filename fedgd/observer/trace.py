@@ -71,6 +71,12 @@ class Trace:
             return self.plan.optimum
         return find_optimum(self.pooled, self.plan.problem.radius)
 
+    def price_of_ball(self) -> float | None:
+        """f* − inf f, where the ball holds the minimiser back and the free one can be certified."""
+        held_back = self.pooled and self.optimum and self.optimum.on_boundary
+        free = find_optimum(self.pooled, math.inf) if self.pooled and held_back else None
+        return self.optimum.objective - free.objective if free and self.optimum else None
+
     def see(self, round: int, w: Floats) -> dict[str, float]:
         """Take the iterates after this round. At a look, returns their mean figures."""
         stretch, w, seen = self._stretch_of[round], w[: self._repeats], {}

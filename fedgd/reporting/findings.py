@@ -136,7 +136,8 @@ def _bias(s: Summary) -> Finding | None:
     if not (test := s.get("unbiasedness")):
         return None
     error = max(test[point]["standard_error"] for point in ("start", "end"))
-    text = f"{test['verdict']}, testing at the start and the end (standard error {error:.2g})."
+    precision = f"standard error {error:.2g}" if s["constants"]["variance"] != 0 else "g is exact"
+    text = f"{test['verdict']}, testing at the start and the end ({precision})."
     return Finding("E g = ∇f", text, observed=True)
 
 
@@ -182,6 +183,8 @@ def _model(s: Summary) -> Finding | None:
     if final["objective"] is not None:
         best = s["optimum"]["objective"]
         where = " on the ball's surface" if s["optimum"]["on_boundary"] else ""
+        if price := s["optimum"].get("price_of_ball"):
+            where += f", {number(price)} above the free minimum"
         optimum = "" if best is None else f", f* = {best:.4g}{where}"
         parts.append(
             f"objective {final['objective']:.4g} from {s['start']['objective']:.4g}{optimum}"
