@@ -97,7 +97,7 @@ def findings(s: Summary) -> list[Finding]:
         )
         found.append(Finding("Estimate", text, observed=True))
     found.append(_second_moment(s["second_moment"]))
-    found += filter(None, (_bias(s), _clipping(s), _privacy(s), _model(s)))
+    found += filter(None, (_bias(s), _clipping(s), _privacy(s), _model(s), _forecast(s)))
     return found
 
 
@@ -130,6 +130,18 @@ def _second_moment(entry: Summary) -> Finding:
         reason = f"; {entry['reason']}" if entry["verdict"] not in ("holds", None) else ""
         text = f"{measured}{', ' * bool(measured)}L² = {number(entry['bound'])}{reason}."
     return Finding("E‖g‖² ≤ L²", text, entry["verdict"])
+
+
+def _forecast(s: Summary) -> Finding | None:
+    if not (forecast := s.get("forecast")):
+        return None
+    text = f"none: {forecast['reason']}."
+    if forecast["gap"] is not None:
+        text = (
+            f"final gap about {forecast['gap']:.2g}. This is the observer's estimate from a "
+            "quadratic model of f, not a bound."
+        )
+    return Finding("Forecast", text, observed=forecast["observed"])
 
 
 def _bias(s: Summary) -> Finding | None:
