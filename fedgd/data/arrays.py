@@ -2,36 +2,45 @@
 
 import gzip
 import math
+import re
 import zipfile
 import zlib
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from fedgd.data.cells import fold
 from fedgd.data.table import Column, Table, Words, unreadable
 from fedgd.errors import InputError
+from fedgd.scenario import Data
 
 TARGET = "y"
 """What the target of arrays is called."""
 IDX_LABELS = tuple("0123456789")
 """The labels of MNIST and its kin, which a private run takes unless it lists others."""
+_ALIASES = {"x": "x", "images": "x", "y": TARGET, "labels": TARGET}
+_PART = re.compile(r"^(train|test)_|_(train|test)$", re.IGNORECASE)
 _IDX_TYPES = {8: "u1", 9: "i1", 11: ">i2", 12: ">i4", 13: ">f4", 14: ">f8"}
 _DAMAGE = (ValueError, EOFError, zlib.error, zipfile.BadZipFile, gzip.BadGzipFile)
 
 
-def array_table(name: str, arrays: Mapping[str, NDArray[Any]]) -> Table:
+def array_table(
+    name: str, arrays: Mapping[str, NDArray[Any]], ignore: Container[str] = ()
+) -> Table:
     """A vector is a column; a matrix x is the columns x0, x1, ...; anything deeper is an image."""
     columns: dict[str, Column] = {}
+    ignored = [key for key in arrays if key in ignore]  # these need not have an entry for each row
+    arrays = {key: array for key, array in arrays.items() if key not in ignore}
     for key, array in arrays.items():
         if array.ndim == 0 or array.dtype.kind not in "biufOUS" + "M" * (array.ndim == 1):
             raise InputError(f"{name}: {key!r} must be numbers or text, with an entry for each row")
         if len(array) != len(first := next(iter(arrays.values()))):
             raise InputError(
                 f"{name}: {key!r} has {len(array):,} rows, but"
-                f" {next(iter(arrays))!r} has {len(first):,}"
+                f" {next(iter(arrays))!r} has {len(first):,}. Mend it, or put it in data.ignore"
             )
         if array.ndim == 2 and key == TARGET and array.shape[1] > 1:
             raise InputError(
@@ -46,7 +55,8 @@ def array_table(name: str, arrays: Mapping[str, NDArray[Any]]) -> Table:
             columns.update({f"{key}{j}": _column(values) for j, values in enumerate(array.T)})
         else:
             columns[key] = _column(array.reshape(-1))
-    return Table(name, columns)
+    unread = np.broadcast_to(np.nan, len(Table(name, columns)))
+    return Table(name, columns | dict.fromkeys(ignored, unread))
 
 
 def _column(values: NDArray[Any]) -> Column:
@@ -55,23 +65,26 @@ def _column(values: NDArray[Any]) -> Column:
     return Words.of((values if values.dtype == object else values.astype(str)).tolist())
 
 
-def split_tables(name: str, arrays: Mapping[str, NDArray[Any]]) -> tuple[Table, Table | None]:
+def split_tables(
+    name: str, arrays: Mapping[str, NDArray[Any]], data: Data
+) -> tuple[Table, Table | None]:
     """The training rows, and the test rows if the keys say so, as x_test and test_x do."""
+    keys = {key: _PART.sub("", key, count=1) for key in arrays}
+    usual = {*_ALIASES, *map(fold, data.roles)}
+    is_split = any(key != bare and fold(bare) in usual for key, bare in keys.items())
     parts: dict[bool, dict[str, NDArray[Any]]] = {False: {}, True: {}}
     for key, array in arrays.items():
-        words = key.split("_")
-        bare = "_".join(word for word in words if word not in ("train", "test"))
-        if bare.lower() in ("x", "images", "y", "labels"):
-            parts["test" in words]["x" if bare.lower() in ("x", "images") else TARGET] = array
-        elif bare in ("client", "clients"):
-            parts["test" in words][bare] = array
-        else:
-            parts[False][key] = array
-    test = array_table(f"{name} (test)", parts[True]) if parts[True] else None
-    return array_table(name, parts[False]), test
+        bare = keys[key] if is_split else key
+        part = parts[bare != key and "test" in key.replace(bare, "", 1).lower()]
+        column = bare if bare in data.named else _ALIASES.get(fold(bare), bare)
+        if column in part:
+            raise InputError(f"{name} has two arrays that stand for {column!r}; rename {key!r}")
+        part[column] = array
+    test = array_table(f"{name} (test)", parts[True], data.ignore) if parts[True] else None
+    return array_table(name, parts[False], data.ignore), test
 
 
-def read_npz(path: Path) -> tuple[Table, Table | None]:
+def read_npz(path: Path, data: Data) -> tuple[Table, Table | None]:
     if not zipfile.is_zipfile(path):
         raise unreadable(path, ValueError("it is not a whole NPZ file"))
     try:
@@ -84,10 +97,10 @@ def read_npz(path: Path) -> tuple[Table, Table | None]:
                 " Save its text with array.astype(str)"
             ) from None
         raise unreadable(path, error) from None
-    return split_tables(path.name, arrays)
+    return split_tables(path.name, arrays, data)
 
 
-def read_idx_folder(folder: Path) -> tuple[Table, Table | None]:
+def read_idx_folder(folder: Path, data: Data) -> tuple[Table, Table | None]:
     """Files named as MNIST's are: train-images-idx3-ubyte, t10k-labels-idx1-ubyte.gz and so on."""
     arrays = {}
     for part, marks in (("train", ("train",)), ("test", ("t10k", "test"))):
@@ -107,7 +120,7 @@ def read_idx_folder(folder: Path) -> tuple[Table, Table | None]:
             f"{folder} is a folder without train-images-idx3-ubyte and train-labels-idx1-ubyte."
             f" For one client a file, give a pattern such as {folder.name}/*.csv"
         )
-    return split_tables(folder.name, arrays)
+    return split_tables(folder.name, arrays, data)
 
 
 def _read_idx(path: Path) -> NDArray[Any]:

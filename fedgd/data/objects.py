@@ -11,6 +11,7 @@ from fedgd.data.arrays import TARGET, array_table, split_tables
 from fedgd.data.cells import spell
 from fedgd.data.table import Column, Table, Words
 from fedgd.errors import InputError
+from fedgd.scenario import Data
 
 _FORMS = (
     "a path, a DataFrame, a pair (x, y), a dict of arrays, a torch Dataset of (x, y) pairs,"
@@ -53,16 +54,16 @@ def clients_of(value: Any) -> dict[str, Any] | None:
     return None
 
 
-def read_object(name: str, value: Any) -> tuple[Table, Table | None]:
+def read_object(name: str, value: Any, data: Data) -> tuple[Table, Table | None]:
     """The rows of one object, and its test rows if it marks some."""
     if _is(value, "datasets", "Dataset"):
-        return array_table(name, _hub_arrays(name, value)), None
+        return array_table(name, _hub_arrays(name, value), data.ignore), None
     if _is(value, "pandas", "DataFrame"):
         return _frame_table(name, value), None
     if _is(value, "torch.utils.data", "Dataset"):
         return array_table(name, _dataset_arrays(name, value)), None
     if isinstance(value, Mapping):
-        return split_tables(name, {spell(key): _array(name, v) for key, v in value.items()})
+        return split_tables(name, {spell(key): _array(name, v) for key, v in value.items()}, data)
     if _is_pair(value):
         x, y = value
         if _is(x, "pandas", "DataFrame"):
@@ -74,7 +75,7 @@ def read_object(name: str, value: Any) -> tuple[Table, Table | None]:
         return array_table(name, {"x": _array(name, value)}), None
     if hasattr(value, "to_pandas"):  # Polars and Arrow
         return _frame_table(name, value.to_pandas()), None
-    raise InputError(f"{name} is a {type(value).__name__}; it must be {_FORMS}")
+    raise InputError(f"{name} has the type {type(value).__name__}; it must be {_FORMS}")
 
 
 def _array(name: str, value: Any) -> NDArray[Any]:

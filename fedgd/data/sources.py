@@ -81,7 +81,7 @@ def read_parts(origin: object, data: Data, key: str, skip: Sequence[Path] = ()) 
     found: list[tuple[str | None, tuple[Table, Table | None]]]
     if isinstance(origin, InMemory):
         if (clients := clients_of(origin.value)) is None:
-            found = [(None, read_object(key, origin.value))]
+            found = [(None, read_object(key, origin.value, data))]
         else:
             found = [(name, _read_client(name, rows, data)) for name, rows in clients.items()]
     else:
@@ -136,18 +136,18 @@ def _client_names(paths: Sequence[Path]) -> Sequence[str | None]:
 def _read_client(name: str, rows: object, data: Data) -> tuple[Table, Table | None]:
     if isinstance(rows, str | os.PathLike):
         return _read_path(Path(rows), data)
-    return read_object(name, rows)
+    return read_object(name, rows, data)
 
 
 def _read_path(path: Path, data: Data) -> tuple[Table, Table | None]:
     suffix = path.suffix.lower()
     try:
         if path.is_dir():
-            return read_idx_folder(path)
+            return read_idx_folder(path, data)
         path.open("rb").close()
         check_memory(path.stat().st_size, f"the rows of {path.name}")
         if suffix == ".npz":
-            return read_npz(path)
+            return read_npz(path, data)
         if not data.named:
             raise InputError(f"give data.target: the column of {path.name} to predict")
         # Each reader is imported only when its format turns up.

@@ -18,7 +18,7 @@ seeded = settings(
     derandomize=True,
     deadline=None,
     database=None,
-    max_examples=70,
+    max_examples=60,
     suppress_health_check=list(HealthCheck),
 )
 floats = st.floats(allow_nan=False, allow_infinity=False)

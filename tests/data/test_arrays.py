@@ -58,6 +58,9 @@ def test_npz_files(tmp_path, folder):
     ours = load(path, client_column="client", **RAW)
     assert np.array_equal(ours.train.x, X)
     assert ours.facts.clients == ("0", "1")
+    np.savez(path, features=X, labels=Y, names=np.array(["a", "b", "c"]))
+    named = load(path, target="labels", ignore=["names"])
+    assert fingerprint(named) == fingerprint(load((X, Y)))
     np.savez(path, x=X, y=np.array([{}] * 40))
     with pytest.raises(InputError, match="Python objects"):
         load(path)
