@@ -1,4 +1,4 @@
-"""What `fedgd deploy` stores in each folder: public facts, coded rows, and a model's file."""
+"""What `fedgd deploy` stores in each folder: public facts, coded rows, and a model's files."""
 
 import json
 from dataclasses import fields
@@ -9,6 +9,7 @@ import numpy as np
 from safetensors.numpy import load_file, save
 
 from fedgd.data.federation import Facts, Rows
+from fedgd.errors import InputError
 from fedgd.scenario import Scenario
 
 
@@ -35,16 +36,25 @@ def read_rows(path: Path) -> Rows:
     return Rows(**load_file(path))
 
 
-def model_file(scenario: Scenario) -> Path | None:
-    """The Python file that defines the scenario's model, if one does."""
-    file = (scenario.model.name or "").rpartition(":")[0]
-    return Path(file) if file.endswith(".py") else None
+def code_files(scenario: Scenario) -> dict[str, tuple[Path, str]]:
+    """For each key of [model] that names a function in a file: the file and the function."""
+    found = {}
+    for key, code in (("name", scenario.model.name), ("loss", scenario.model.loss)):
+        if code is not None and not isinstance(code, str):
+            raise InputError(
+                f'a Python object cannot be deployed; give model.{key} as "file.py:name"'
+            )
+        file, _, function = (code or "").rpartition(":")
+        if file:
+            found[key] = Path(file), function
+    if len({file.name for file, _ in found.values()}) < len({file for file, _ in found.values()}):
+        raise InputError("the files of model.name and model.loss need different names")
+    return found
 
 
 def moved_model(scenario: Scenario, folder: Path) -> Scenario:
-    """With its model's file taken from `folder`, where `fedgd deploy` puts a copy."""
-    file = model_file(scenario)
-    if file is None:
-        return scenario
-    name = f"{folder / file.name}:{str(scenario.model.name).rpartition(':')[2]}"
-    return scenario.model_copy(update={"model": scenario.model.model_copy(update={"name": name})})
+    """With its model's files taken from `folder`, where `fedgd deploy` puts copies."""
+    moved = {
+        key: f"{folder / file.name}:{name}" for key, (file, name) in code_files(scenario).items()
+    }
+    return scenario.model_copy(update={"model": scenario.model.model_copy(update=moved)})

@@ -19,7 +19,7 @@ from fedgd.deployment.guard import deployed, deployed_plan, protection, uses_per
 from fedgd.deployment.keys import node_identity, server_identity
 from fedgd.deployment.ledger import largest_epsilon
 from fedgd.deployment.partitions import deal, rows_of
-from fedgd.deployment.stored import model_file, moved_model, write_facts, write_rows
+from fedgd.deployment.stored import code_files, moved_model, write_facts, write_rows
 from fedgd.deployment.stream import MAX_NODES
 from fedgd.errors import InputError
 from fedgd.planning import Plan
@@ -56,12 +56,14 @@ def deploy(
     if (loaded.deployment.min_nodes or 0) > len(members):
         raise InputError(f"deployment.min_nodes is more than the {len(members)} nodes")
 
+    scenario_text = to_toml(moved_model(loaded, Path()))
+
     host, server = loaded.deployment.host, ServerFolder(root / "server")
     tls = server_identity(dict.fromkeys([compose.SERVER_NAME, "127.0.0.1", host or "127.0.0.1"]))
     _write_shared(server, loaded, federation, tls.public, tls.private, owner)
     server.runs.mkdir(exist_ok=True)
     write_rows(server.rows, federation.test)
-    _write(server.scenario, to_toml(moved_model(loaded, Path())))
+    _write(server.scenario, scenario_text)
     _write(server.roster, tomli_w.dumps(as_values(Roster(nodes=tuple(members)))))
     _write(server.path / COMPOSE_FILE, compose.server_alone(loaded.deployment))
 
@@ -190,7 +192,7 @@ def _write_shared(
     folder.certificate.write_bytes(certificate)
     write_facts(folder.facts, federation.facts, federation.coding, federation.credit)
     _write(folder.path / ".env", f"FEDGD_USER={owner}\n")
-    if file := model_file(scenario):
+    for file, _ in code_files(scenario).values():
         shutil.copyfile(file, folder.path / file.name)
     # The images are built from the very fedgd that planned the run.
     skip = shutil.ignore_patterns("__pycache__")
