@@ -110,8 +110,11 @@ class Block:
                 if on_messages.watch:
                     on_messages.show(norms, shares)
                 factors = clip_factors(norms, on_messages.bound)
-                messages = messages.mul_(factors[..., None])
                 messages = messages if factors.all() else messages.nan_to_num_(0, 0, 0)
+                if each:
+                    messages = messages.mul_(factors[..., None])
+                else:
+                    shares = shares * factors
             for index, stream in each.items():
                 scale = self._tensor(cohort.scales[index][:, units].T[..., None])
                 perturbation = self.estimator.stages[index].perturbation

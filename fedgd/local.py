@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from fedgd.batches import Batches
@@ -97,7 +98,7 @@ class LocalTraining:
         `clip` is on each record, and `noise`, with its scales[runs, units], on each step.
         """
         hosted, runs, longest = self._hosted, self._runs, self._longest[units]
-        own = w.repeat(len(longest), 1)
+        own = torch.cat([w] * len(longest))
         for step in range(int(longest[0])):
             live = int((longest > step).sum())
             trainees = slice(units.start * runs, (units.start + live) * runs)
@@ -125,7 +126,8 @@ class LocalTraining:
                 if step not in self._noise:
                     self._noise[step] = self._streams("step noise", step)
                 at.copy_(perturbation.apply(at, scale[:, None], self._noise[step]))
-        return own.view(len(longest), runs, -1).sub_(w).neg_().transpose(0, 1)
+        own = own.view(len(longest), runs, -1)
+        return torch.sub(w, own, out=own).transpose(0, 1)
 
     def _batches(
         self, visit: Ints, active: Ints, firsts: Ints, rate: Floats

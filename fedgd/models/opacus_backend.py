@@ -93,7 +93,7 @@ class OpacusBackend(Backend):
             self._loss = lambda scores, y: model.loss.value(scores.T, y[None])
         else:
             assert isinstance(model, Network)
-            module, self._loss = copy.deepcopy(model.survey.training.module), model.loss
+            module, self._loss = copy.deepcopy(model.survey.training.usual.module), model.loss
         for layer in module.modules():
             if getattr(layer, "inplace", False):  # Opacus's hooks forbid it.
                 vars(layer)["inplace"] = False
@@ -122,7 +122,7 @@ def check_opacus(model: Model) -> None:
     if not isinstance(model, Network):
         return
     w, x, y = model.survey.trial
-    module = copy.deepcopy(model.survey.training.module)
+    module = copy.deepcopy(model.survey.training.usual.module)
     parameters = [p for p in module.parameters() if p.requires_grad]
     nn.utils.vector_to_parameters(w, parameters)
     with model.running(0):

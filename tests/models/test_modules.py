@@ -62,6 +62,15 @@ MODULES = {
         IMAGE,
         FAST,
     ),
+    "flattened by view": (
+        lambda: Custom(
+            lambda m, x: m.out(F.max_pool2d(m.a(x), 2).relu_().view(x.size(0), -1)),
+            a=nn.Conv2d(2, 3, 3),
+            out=nn.Linear(12, 3),
+        ),
+        IMAGE,
+        FAST,
+    ),
     "layer used twice": (dense(lambda m, x: m.out(m.a(m.a(x).tanh()))), ROW, FAST),
     "convolution used twice": (
         lambda: head(*[nn.Conv2d(2, 2, 2), nn.Tanh()] * 2, shape=IMAGE),
@@ -125,6 +134,14 @@ def test_gradients_match_plain_autograd(name):
     assert way in model.method
     assert (MIXED in model.method) == (way == MIXED)
     assert_matches_autograd(model, module, shape, tokens=3 if shape == TEXT else None)
+
+
+@pytest.mark.parametrize("name", ["cnn on small images", "flattened by view", "residual in place"])
+def test_large_batches_of_images_skip_the_patches_and_give_the_same(name, monkeypatch):
+    monkeypatch.setattr("fedgd.models.network.survey._CACHED_PATCHES", 0)
+    model, module = network(MODULES[name][0], IMAGE)
+    assert model.survey.training.taking(2) is not model.survey.training.usual
+    assert_matches_autograd(model, module, IMAGE)
 
 
 @pytest.mark.parametrize("name", ["mlp", "cnn on small images", "PReLU", "branch on the data"])

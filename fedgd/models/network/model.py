@@ -59,7 +59,7 @@ class Network(Model):
         self.loss, self.mixes_rows = self.survey.loss, self.survey.mixes_rows
         self.reads_grams = self.survey.reads_rows and not self.survey.changes_input
         self.floats_per_record = self.survey.floats_per_record
-        self.method = self.survey.training.describe()
+        self.method = self.survey.training.usual.describe()
         self.random = self.survey.random
         self.floats_per_row = self.survey.floats_per_row
         self.flops_per_row = self.survey.flops_per_row
@@ -98,7 +98,8 @@ class Network(Model):
             work = self._work(w, batch.x.flatten(1, 2), None if seeds is None else seeds.flatten(1))
             y = batch.y.flatten(1).expand_as(weights)
             with self.running(0 if seeds is None else int(seeds[0, 0, 0])):
-                forms = self.survey.training.gradients(work, y, weights, owners)[1]
+                route = self.survey.training.taking(weights.shape[1] // owners)
+                forms = route.gradients(work, y, weights, owners)[1]
             return {name: _with_gram(form, batch) for name, form in forms.items()}
 
         return NetworkGradients(backward, self.layout, w, batch.y.shape[1:], self.mixes_rows)
@@ -116,9 +117,9 @@ class Network(Model):
     def evaluate(
         self, w: NDArray[np.float64], rows: Rows, weights: NDArray[np.float64], gradient: bool
     ) -> Evaluation:
-        route = self.survey.evaluation
         loss, total = np.zeros(len(w)), np.zeros(w.shape) if gradient else None
         for run, part, work in self._chunks(w, rows.x):
+            route = self.survey.evaluation.taking(work.x.shape[1])
             y = torch.from_numpy(rows.y[part]).to(work.w.device)
             with self.running(0):
                 if total is None:
@@ -137,7 +138,8 @@ class Network(Model):
         found = np.empty((len(w), len(x)), np.float64 if self._classes is None else np.int64)
         for run, part, work in self._chunks(w, x):
             with self.running(0):
-                outputs = self.survey.evaluation.outputs(work).reshape(work.x.shape[1], -1)
+                count = work.x.shape[1]
+                outputs = self.survey.evaluation.taking(count).outputs(work).reshape(count, -1)
             if self._classes is None:
                 decided = outputs[:, 0]
             elif outputs.shape[1] == 1:

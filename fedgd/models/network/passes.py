@@ -63,7 +63,27 @@ class Pass(ABC):
         """
 
 
-class LayerMode(TorchFunctionMode):
+class ChannelsLastMode(TorchFunctionMode):
+    """Lets a module that was written for contiguous images run on channels-last ones."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is Tensor.view and not kwargs and not isinstance(args[1], torch.dtype):
+            return Tensor.reshape(*args)
+        return self.call(func, args, kwargs or {})
+
+    def call(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        return _pooled(*args, **kwargs) if func is F.max_pool2d else func(*args, **kwargs)
+
+
+def _pooled(input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    """Pooling's derivative is several times faster on a gradient that is channels-last too."""
+    result: Tensor = F.max_pool2d(input, *args, **kwargs)
+    if result.requires_grad and result.ndim == 4:
+        result.register_hook(lambda g: g.contiguous(memory_format=torch.channels_last))
+    return result
+
+
+class LayerMode(ChannelsLastMode):
     """Sees each torch function that a module calls, and those inside attention and recurrence."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -73,10 +93,7 @@ class LayerMode(TorchFunctionMode):
         if func in RECURRENT and isinstance(args[3], bool):  # Not a packed sequence.
             with self:
                 return RECURRENT[func](*args)
-        return self.call(func, args, kwargs or {})
-
-    def call(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        raise NotImplementedError
+        return super().__torch_function__(func, types, args, kwargs)
 
 
 class _Dispatch(LayerMode):
@@ -98,6 +115,13 @@ class _Dispatch(LayerMode):
                 return self._for_all(layer.x, lambda x: apply(x, site))
         elif func in DROPOUTS and self.work.seeds is not None:
             return self._dropout(DROPOUTS[func], self.work.seeds, *args, **kwargs)
+        elif func is F.max_pool2d and args and args[0].ndim == 4:
+
+            def pool(x: Tensor) -> Tensor:
+                result = _pooled(x.flatten(0, 2), *args[1:], **kwargs)
+                return result.view(*x.shape[:3], *result.shape[1:])
+
+            return self._for_all(args[0], pool)
         elif func is F.scaled_dot_product_attention:
             with sdpa_kernel(SDPBackend.MATH):  # vmap would loop over the fused kernels.
                 return func(*args, **kwargs)
@@ -216,9 +240,10 @@ class Batched(Pass):
 
 @dataclass(frozen=True)
 class Looped(Pass):
-    """Plain autograd on one owner's rows at a time, for modules that vmap cannot run."""
+    """Plain autograd on one owner's rows at a time, if vmap cannot run them or is slower."""
 
     reason: str = ""
+    channels_last: bool = False
 
     def describe(self) -> str:
         return f"plain autograd in a loop, because {self.reason}"
@@ -226,7 +251,15 @@ class Looped(Pass):
     def _call(self, parameters: dict[str, Tensor], x: Tensor) -> Tensor:
         # Copies of the buffers, so that nothing of one owner's rows reaches the next.
         buffers = {name: buffer.clone() for name, buffer in self.module.named_buffers()}
-        return self.layout.call(self.module, parameters | buffers, x)
+        if not self.channels_last:
+            return self.layout.call(self.module, parameters | buffers, x)
+        kernels = {
+            name: value.to(memory_format=torch.channels_last)
+            for name, value in parameters.items()
+            if value.ndim == 4
+        }
+        with ChannelsLastMode():
+            return self.layout.call(self.module, parameters | kernels | buffers, x)
 
     @torch.no_grad()
     def outputs(self, work: Work) -> Tensor:

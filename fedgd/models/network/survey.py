@@ -5,7 +5,9 @@ No record is used, so nothing that is decided here depends on private data.
 
 import copy
 import itertools
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -19,14 +21,28 @@ from fedgd.models.network.parameters import Layout
 from fedgd.models.network.passes import Batched, LayerMode, Looped, Pass, Work
 
 _ROWS = 4
+_CACHED_PATCHES = 1_200_000
 _BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
 _INSTANCE_NORMS = (nn.InstanceNorm1d, nn.InstanceNorm2d, nn.InstanceNorm3d)
 
 
 @dataclass(frozen=True)
+class Route:
+    usual: Pass
+    direct: Pass | None = None
+    """For owners with so many rows that their convolutions' patches would overflow the cache."""
+    patches_per_row: int = 0
+
+    def taking(self, rows: int) -> Pass:
+        """The faster pass for owners of this many rows."""
+        many = rows > 1 and rows * self.patches_per_row > _CACHED_PATCHES
+        return self.direct if many and self.direct else self.usual
+
+
+@dataclass(frozen=True)
 class Survey:
-    training: Pass
-    evaluation: Pass
+    training: Route
+    evaluation: Route
     """The same module in eval mode."""
     loss: RecordLoss
     trial: tuple[Tensor, Tensor, Tensor]
@@ -54,6 +70,11 @@ def _tensors(*values: Any) -> list[Tensor]:
     return found
 
 
+def _among(tensor: Tensor, *values: Any) -> bool:
+    """Whether the tensor starts where one of the values does, and so takes no new memory."""
+    return any(tensor.data_ptr() == other.data_ptr() for other in _tensors(*values))
+
+
 class _Census(LayerMode):
     """Notes how each parameter is used in a plain forward pass, and what the pass costs."""
 
@@ -64,7 +85,7 @@ class _Census(LayerMode):
         self.stray: set[str] = set()
         self.multiplied: set[int] = set()
         """Where the inputs of trained linear layers lie."""
-        self.floats = self.flops = 0
+        self.floats = self.flops = self.patches = 0
 
     def call(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         result = func(*args, **kwargs)
@@ -74,7 +95,8 @@ class _Census(LayerMode):
             places = made[0].numel() // len(layer.weight)
             if func is not torch.nn.functional.embedding:
                 self.flops += 6 * places * layer.weight.numel()
-                self.floats += places * layer.weight[0].numel() if layer.weight.ndim > 2 else 0
+            if func in (torch.conv1d, torch.conv2d, torch.conv3d):
+                self.patches += places * layer.weight[0].numel()
             bias = layer.bias
             own_bias = bias is None or isinstance(bias, nn.Parameter)
             if self.layout.name_of(layer.weight) and own_bias:
@@ -84,7 +106,7 @@ class _Census(LayerMode):
                     self.multiplied.add(layer.x.data_ptr())
         if made:  # Asking a parameter for its shape is no use of it.
             self.stray |= self._names(*given)
-            self.floats += sum(t.numel() for t in made)
+            self.floats += sum(t.numel() for t in made if not _among(t, *args))
         return result
 
     def _names(self, *tensors: Tensor | None) -> set[str]:
@@ -189,16 +211,14 @@ def _total(route: Pass, work: Work, y: Tensor, owners: int) -> Tensor:
     return total
 
 
-def _agrees(
-    training: Pass,
-    evaluation: Pass,
-    work: Work,
-    y: Tensor,
-    truth: Tensor | None,
-    groupings: tuple[int, ...] = (1, _ROWS),
-) -> bool:
+def _agrees(pair: Sequence[Pass], work: Work, y: Tensor, truth: Tensor | None, whole: bool) -> bool:
+    """Whether a pass runs in training and, in eval mode, gives the true gradient.
+
+    It is tried with the rows as one owner and, unless they must stay `whole`, as one owner each.
+    """
+    training, evaluation = pair
     try:
-        for owners in groupings:
+        for owners in (1,) if whole else (1, _ROWS):
             _total(training, work, y, owners)
             got = _total(evaluation, work, y, owners)
             if truth is not None and not _close(got, truth, 1e-2):
@@ -247,12 +267,12 @@ def survey(
     census, given, other = _Census(layout), x.clone(), x.clone()
     with census:
         frozen(other)
-        census.floats = census.flops = 0
+        census.floats = census.flops = census.patches = 0
         module(given)
 
     work = Work(w[None], x[None])
     plain = (Looped(module, layout, loss), Looped(frozen, layout, loss))
-    loss.batched = _agrees(*plain, work, y, None, (1,))
+    loss.batched = _agrees(plain, work, y, None, whole=True)
     try:
         _total(plain[0], work, y, 1)
         truth, again = (_total(plain[1], work, y, 1) for _ in range(2))
@@ -263,24 +283,44 @@ def survey(
             f"{describe(error)}"
         ) from error
 
+    random = not torch.equal(state, _generator_state(w.device))
+    repeatable = truth if _close(again, truth, 1e-4) else None
+
+    def first_right(*candidates: Callable[[nn.Module], Pass]) -> list[Pass] | None:
+        pairs = ([make(module), make(frozen)] for make in candidates)
+        return next(
+            (pair for pair in pairs if _agrees(pair, work, y, repeatable, mixes_rows)), None
+        )
+
+    batched = [partial(Batched, layout=layout, loss=loss, ruled=r) for r in (census.ruled(), ())]
     reason = "the model mixes a batch's rows" if mixes_rows else "torch.func cannot batch the model"
-    chosen: tuple[Pass, Pass] = (replace(plain[0], reason=reason), plain[1])
-    copied = layout.size
-    for ruled in () if mixes_rows else (census.ruled(), ()):
-        passes = (Batched(module, layout, loss, ruled), Batched(frozen, layout, loss, ruled))
-        if _agrees(*passes, work, y, truth if _close(again, truth, 1e-4) else None):
-            chosen, copied = passes, copied - sum(layout.shapes[name].numel() for name in ruled)
-            break
+    looped = partial(Looped, layout=layout, loss=loss, reason=reason)
+    direct = first_right(partial(looped, channels_last=True)) if census.patches else None
+    usual = (
+        (None if mixes_rows else first_right(*batched))
+        or direct
+        or [looped(module), looped(frozen)]
+    )
+    # A loop has no seed for each record, and would leave a GPU idle.
+    routes = [
+        Route(usual[i], direct[i], census.patches // _ROWS)
+        if direct and not (random and i == 0) and not w.is_cuda
+        else Route(usual[i])
+        for i in range(2)
+    ]
+    ruled = usual[0].ruled if isinstance(usual[0], Batched) else ()
+    copied = layout.size - sum(layout.shapes[name].numel() for name in ruled)
     return Survey(
-        *chosen,
+        training=routes[0],
+        evaluation=routes[1],
         loss=loss,
         trial=(w, x, y[0]),
         takes=x.dtype,
         changes_input=not torch.equal(given, x),
         mixes_rows=mixes_rows,
-        random=not torch.equal(state, _generator_state(w.device)),
-        floats_per_row=2 * census.floats // _ROWS,
-        floats_per_record=2 * copied + min(layout.size - copied, census.floats // _ROWS),
+        random=random,
+        floats_per_row=(2 * census.floats + 3 * census.patches // 2) // _ROWS,
+        floats_per_record=2 * copied + min(layout.size - copied, census.patches // _ROWS),
         reads_rows=given.data_ptr() in census.multiplied,
         flops_per_row=max(census.flops // _ROWS, 6 * layout.size),
     )

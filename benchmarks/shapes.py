@@ -1,0 +1,216 @@
+"""Networks that W1-W5 do not have, each beside a plain torch loop or Opacus's fastest mode.
+
+    python benchmarks/shapes.py [CASE ...]
+
+Rows are random, as only time is measured. The methods take turns, and each figure is the best of
+the turns' median rounds, in milliseconds.
+"""
+
+import ctypes
+import platform
+import statistics
+import sys
+import time
+import warnings
+from functools import partial
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from opacus import PrivacyEngine
+from opacus.layers import DPLSTM
+from torch import nn
+from torch.utils.data import DataLoader, TensorDataset
+
+import fedgd
+from fedgd.models.network.architectures import cnn, mlp
+
+GREY, COLOUR, SERIES, CLASSES = (1, 28, 28), (3, 32, 32), (1, 28, 28), 10
+TURNS, WARM_UP, ROUNDS = 2, 2, 5
+BY_CLIENT = {"unit": "client", "trust": "central", "clip": 1.0, "noise_multiplier": 1.0}
+BY_RECORD = {"trust": "central", "clip": 1.0, "noise_multiplier": 1.0}
+
+
+def colour_net():
+    return nn.Sequential(
+        nn.Conv2d(3, 16, 3, padding=1), nn.GroupNorm(4, 16), nn.ReLU(), nn.MaxPool2d(2),
+        nn.Conv2d(16, 32, 3, padding=1), nn.GroupNorm(4, 32), nn.ReLU(), nn.MaxPool2d(2),
+        nn.Flatten(), nn.Linear(2048, CLASSES),
+    )  # fmt: skip
+
+
+def with_prelu():
+    return nn.Sequential(nn.Flatten(), nn.Linear(784, 128), nn.PReLU(128), nn.Linear(128, CLASSES))
+
+
+def depthwise():
+    return nn.Sequential(
+        nn.Conv2d(1, 16, 4, 2), nn.ReLU(), nn.Conv2d(16, 16, 3, groups=16), nn.ReLU(),
+        nn.Conv2d(16, 8, 1), nn.Flatten(), nn.Linear(968, CLASSES),
+    )  # fmt: skip
+
+
+class Recurrent(nn.Module):
+    def __init__(self, cell=nn.LSTM):
+        super().__init__()
+        self.cell, self.out = cell(28, 64, batch_first=True), nn.Linear(64, CLASSES)
+
+    def forward(self, x):
+        return self.out(self.cell(x[:, 0])[0][:, -1])
+
+
+MODELS = {
+    "mlp 32": (partial(mlp, GREY, CLASSES, [32]), GREY),
+    "mlp 128": (partial(mlp, GREY, CLASSES), GREY),
+    "mlp 512-256-128": (partial(mlp, GREY, CLASSES, [512, 256, 128]), GREY),
+    "cnn 8-8": (partial(cnn, GREY, CLASSES, channels=[8, 8]), GREY),
+    "cnn 16-32": (partial(cnn, GREY, CLASSES), GREY),
+    "cnn 32-64": (partial(cnn, GREY, CLASSES, channels=[32, 64]), GREY),
+    "colour 3x3": (colour_net, COLOUR),
+    "lstm": (Recurrent, SERIES),
+    "prelu": (with_prelu, GREY),
+    "depthwise": (depthwise, GREY),
+}
+COMMON = ["mlp 32", "mlp 512-256-128", "cnn 8-8", "cnn 32-64", "colour 3x3"]
+# Clients, rows of each, local batch, and the models.
+TASKS = {
+    "gradients": (100, 20, None, COMMON),
+    "fedavg": (40, 30, 10, ["mlp 128", *COMMON]),
+    "records": (4, 256, None, ["cnn 16-32", *COMMON, "lstm", "prelu", "depthwise"]),
+}
+
+
+def keep_freed_memory():
+    """A courtesy to the baselines: page faults would cost Opacus up to four times."""
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, mmap_max = -1, -4
+        ctypes.CDLL(None).mallopt(mmap_max, 0)
+        ctypes.CDLL(None).mallopt(trim_threshold, 2**31 - 1)
+
+
+def median_round(clock):
+    return statistics.median(np.diff(clock[WARM_UP - 1 :]))
+
+
+def timed(step):
+    clock = []
+    for _ in range(WARM_UP + ROUNDS):
+        step()
+        clock.append(time.perf_counter())
+    return median_round(clock)
+
+
+def with_fedgd(task, build, clients, batch):
+    local = {"batch": batch, "local_epochs": 1, "local_step_size": 0.01} if batch else {}
+    scenario = {
+        "rounds": WARM_UP + ROUNDS,
+        "repeats": 1,
+        "observe_every": 0,
+        "data": {"source": clients, "test_fraction": 0.0, "categories": {"y": range(CLASSES)}},
+        "clients": local,
+        "model": {"name": build()},
+        "privacy": BY_RECORD if task == "records" else BY_CLIENT,
+        "server": {"step": 0.01},
+    }
+    clock = []
+    fedgd.run(scenario, on_round=lambda _: clock.append(time.perf_counter()))
+    return median_round(clock[:-1])  # The observer looks after the last round.
+
+
+def with_loop(build, clients, batch):
+    model = build().to(memory_format=torch.channels_last)
+    parameters = list(model.parameters())
+
+    def gradient(x, y):
+        return torch.autograd.grad(F.cross_entropy(model(x), y), parameters)
+
+    def update(x, y, start):
+        for rows in zip(x.split(batch), y.split(batch), strict=True):
+            found = gradient(*rows)
+            with torch.no_grad():
+                torch._foreach_add_(parameters, found, alpha=-0.01)
+        with torch.no_grad():
+            change = torch._foreach_sub(start, parameters)
+            torch._foreach_copy_(parameters, start)
+        return change
+
+    def step():
+        start = [p.detach().clone() for p in parameters]
+        total = [torch.randn_like(p) for p in start]
+        for x, y in clients:
+            message = update(x, y, start) if batch else gradient(x, y)
+            norm = float(torch.stack(torch._foreach_norm(message)).norm())
+            torch._foreach_add_(total, message, alpha=1 / max(norm, 1))
+        with torch.no_grad():
+            torch._foreach_add_(parameters, total, alpha=-0.01 / len(clients))
+
+    return timed(step)
+
+
+def with_opacus(mode, build, clients):
+    model = Recurrent(DPLSTM) if build is Recurrent else build()
+    model = model.to(memory_format=torch.channels_last)
+    criterion = nn.CrossEntropyLoss()
+    made = PrivacyEngine().make_private(
+        module=model,
+        optimizer=torch.optim.SGD(model.parameters(), 0.01),
+        criterion=criterion,
+        data_loader=DataLoader(TensorDataset(*clients[0]), len(clients[0][1])),
+        noise_multiplier=1.0,
+        max_grad_norm=1.0,
+        poisson_sampling=False,
+        grad_sample_mode=mode,
+    )
+    model, optimizer, criterion = made[0], made[1], made[2] if mode == "ghost" else criterion
+
+    def step():
+        for number, (x, y) in enumerate(clients, start=1):
+            optimizer.zero_grad(set_to_none=True)
+            criterion(model(x), y).backward()
+            optimizer.signal_skip_step(number < len(clients))  # One draw of noise a round.
+            optimizer.step()
+
+    return timed(step)
+
+
+def compare(task, name):
+    count, rows, batch, _ = TASKS[task]
+    build, shape = MODELS[name]
+    clients = [(torch.rand(rows, *shape), torch.randint(CLASSES, (rows,))) for _ in range(count)]
+    methods = {"fedgd": partial(with_fedgd, task, build, clients, batch)}
+    if task == "records":
+        for mode in ("ghost", "hooks", "ew"):
+            methods[f"Opacus {mode}"] = partial(with_opacus, mode, build, clients)
+    else:
+        methods["loop"] = partial(with_loop, build, clients, batch)
+    best = {}
+    for _ in range(TURNS):
+        for method, measure in list(methods.items()):
+            try:
+                best[method] = min(best.get(method, np.inf), measure())
+            except Exception as error:
+                if not method.startswith("Opacus"):
+                    raise
+                print(f"{method} cannot run {name}: {error!r:.80}", file=sys.stderr)
+            if best.get(method, np.inf) > 3 * min(
+                best.get(m, np.inf) for m in methods if m != "fedgd"
+            ):
+                del methods[method]  # It failed, or is too slow to be the fastest next time.
+    own = best.pop("fedgd")
+    rival = min(best, key=best.get)
+    figures = f"{1e3 * own:.1f} | {rival} | {1e3 * best[rival]:.1f} | {best[rival] / own:.1f}x"
+    print(f"| {task} | {name} | {figures} |", flush=True)
+
+
+def main():
+    warnings.simplefilter("ignore")
+    keep_freed_memory()
+    print("| task | model | fedgd | fastest other | its time | ratio |\n|---|---|---|---|---|---|")
+    for task, (*_, names) in TASKS.items():
+        for name in names:
+            if not sys.argv[1:] or any(word in f"{task} {name}" for word in sys.argv[1:]):
+                compare(task, name)
+
+
+if __name__ == "__main__":
+    main()
