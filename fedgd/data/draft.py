@@ -81,8 +81,8 @@ def draft(scenario: Scenario) -> Draft:
         f" {how} {len(facts.clients):,} client(s), and {len(federation.test):,} test rows."
     )
     model = scenario.model
-    if not model.model_fields_set:
-        model = model.model_copy(update={"name": _loss(coding), "l2": _L2})
+    if model.name is None:
+        model = model.model_copy(update={"name": _loss(coding), "l2": model.l2 or _L2})
     drafted = scenario.model_copy(update={"data": data.model_copy(update=changes), "model": model})
     return Draft(drafted, (summary, *notes), next(iter(clients), None))
 

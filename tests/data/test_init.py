@@ -88,6 +88,7 @@ def test_serial_numbers_are_ids_but_prices_and_ages_are_not(values, is_id):
     assert drafted.model.name == "least-squares"
 
 
+@pytest.mark.slow
 @seeded
 @given(tables(), st.text(min_size=1, max_size=4).filter(lambda name: name.strip() not in "ayc*"))
 def test_whatever_is_drafted_loads_with_and_without_privacy(tmp_path, rows, name):
