@@ -8,6 +8,7 @@ from fedgd.errors import BudgetError, DivergenceError, FedgdError, InputError
 if TYPE_CHECKING:
     from fedgd.auditing import audit as audit
     from fedgd.catalogue import list as list
+    from fedgd.deployment.writing import deploy as deploy
     from fedgd.reporting import report as report
     from fedgd.result import Result as Result
     from fedgd.scenario import Scenario as Scenario
@@ -22,6 +23,7 @@ _HOMES = {
     "Result": "result",
     "Scenario": "scenario",
     "audit": "auditing",
+    "deploy": "deployment.writing",
     "list": "catalogue",
     "load_scenario": "scenario.files",
     "plan": "simulation",

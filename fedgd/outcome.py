@@ -41,6 +41,8 @@ class Outcome:
     index: int
     trace: Trace
     faults: Sequence[Fault] = ()
+    missed: Ints | int = 0
+    """For each client, the rounds in which its reply was lost."""
 
     @property
     def plan(self) -> Plan:
@@ -126,7 +128,8 @@ class Outcome:
         if labels and len(data.train) and len(sizes) <= MAX_CLIENTS_DESCRIBED:
             parts = np.split(data.train.y, sizes.cumsum()[:-1])
             counts = [np.bincount(part, minlength=len(labels)) for part in parts]
-        return {"rounds_taken": self.descent.rounds_taken(self.runs.start), "label_counts": counts}
+        asked = self.descent.rounds_taken(self.runs.start)
+        return {"rounds_taken": asked - self.missed, "rounds_asked": asked, "label_counts": counts}
 
     def _charged(self) -> Ints:
         """The rounds that each client of the saved repeat pays for."""
@@ -172,7 +175,7 @@ class Outcome:
 
     def _doubt(self, unbiasedness: Summary | None) -> Verdict | None:
         """What happened in the run that keeps it from testing its bounds."""
-        if lost := sum(fault.lost for fault in self.faults):
+        if lost := sum(fault.lost * fault.rounds for fault in self.faults):
             return Verdict("not applicable", f"{lost} lost replies void E g = ∇f")
         if forfeited := int(np.isnan(self._second_moments[:, 0]).sum()):
             return Verdict(

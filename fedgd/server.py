@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from logging import INFO
 
 import numpy as np
@@ -23,6 +23,7 @@ from fedgd import wire
 from fedgd.cohorts import ABSENT
 from fedgd.descent import Descent
 from fedgd.errors import FedgdError
+from fedgd.randomness import Ints
 
 
 @dataclass(frozen=True)
@@ -34,6 +35,8 @@ class Fault:
     reason: str
     lost: bool
     """Whether these clients' part is missing from the round's sum."""
+    rounds: int = 1
+    """How many rounds in a row it lasted."""
 
 
 class NoisyDescent(Strategy):
@@ -44,7 +47,11 @@ class NoisyDescent(Strategy):
         self.hosts: dict[int, range] = {}
         """The clients that each node hosts."""
         self.faults: list[Fault] = []
+        self.missed = np.zeros(len(descent.stack.first.facts.sizes), np.int64)
+        """For each client, the rounds that it was asked for and is missing from."""
+        self._latest_fault: dict[range, int] = {}
         self._asked: dict[int, range] = {}
+        self._members: Ints | None = None
         self._dtype = descent.stack.first.dtype
 
     def summary(self) -> None:
@@ -80,7 +87,7 @@ class NoisyDescent(Strategy):
     ) -> Iterable[Message]:
         self.meet(grid)  # before the round is charged for, since a Grid may end the run here
         members, messages = self.descent.choose_cohort(), []
-        self._asked = {}
+        self._asked, self._members = {}, members
         for node, clients in sorted(self.hosts.items(), key=lambda host: host[1].start):
             own = None
             if members is not None:
@@ -101,7 +108,7 @@ class NoisyDescent(Strategy):
             node = reply.metadata.src_node_id
             if node not in self._asked or node in sums:
                 clients = self.hosts.get(node, range(0))
-                self.faults.append(Fault(server_round, clients, "an unwanted reply", lost=False))
+                self._note(Fault(server_round, clients, "an unwanted reply", lost=False))
                 continue
             try:
                 sums[node] = self._checked(reply, server_round)
@@ -115,9 +122,22 @@ class NoisyDescent(Strategy):
                 total += sums[node]
             else:
                 reason = reasons.get(node, "no reply in time")
-                self.faults.append(Fault(server_round, clients, reason, lost=True))
+                self._note(Fault(server_round, clients, reason, lost=True))
         self.descent.step(total)
         return self.iterate(), None
+
+    def _note(self, fault: Fault) -> None:
+        if fault.lost:
+            own = np.arange(fault.clients.start, fault.clients.stop)
+            self.missed[own] += True if self._members is None else np.isin(own, self._members[0])
+        index = self._latest_fault.get(fault.clients)
+        if index is not None:
+            earlier = self.faults[index]
+            if replace(earlier, round=earlier.round + earlier.rounds, rounds=1) == fault:
+                self.faults[index] = replace(earlier, rounds=earlier.rounds + 1)
+                return
+        self._latest_fault[fault.clients] = len(self.faults)
+        self.faults.append(fault)
 
     def _checked(self, reply: Message, round: int) -> np.ndarray:
         if reply.has_error():

@@ -31,6 +31,8 @@ from fedgd.training import OnRound, Training
 
 
 def prepare(scenario: Scenario) -> tuple[Plan, Federation]:
+    if scenario.deployment.nodes:
+        raise InputError("deployment.nodes keeps the rows on the nodes; use `fedgd deploy`")
     check_combination(scenario)
     federation = load_federation(scenario)
     model = build_model(scenario, federation.facts)
@@ -45,12 +47,25 @@ def local_grid(federation: Federation, stack: Stack, rounds_done: int) -> Iterat
     yield LocalGrid(client_app(lambda context: block))
 
 
-ENGINES = {"local": local_grid}
+def ray_grid(
+    federation: Federation, stack: Stack, rounds_done: int
+) -> contextlib.AbstractContextManager[Grid]:
+    from fedgd.deployment import ray_engine
+
+    return ray_engine.ray_grid(federation, stack)
+
+
+ENGINES = {"local": local_grid, "ray": ray_grid}
 
 
 def plan(scenario: Source = None, set: Mapping[str, Any] | None = None) -> Summary:
     """What a run would add, spend and guarantee: its summary, without what it would measure."""
-    return promise(*prepare(load_scenario(scenario, set)))
+    loaded = load_scenario(scenario, set)
+    if loaded.deployment.nodes:
+        from fedgd.deployment.writing import plan_deployment
+
+        return promise(*plan_deployment(loaded))
+    return promise(*prepare(loaded))
 
 
 def run(
@@ -88,11 +103,11 @@ def run(
     made, federation = prepare(loaded)
     with folder.held(path, resume) if path else contextlib.nullcontext():
         if begun and (begun / folder.SUMMARY).exists() and not (begun / folder.CHECKPOINT).exists():
-            return _finished(begun, made, federation)
+            return finished(begun, made, federation)
         return Training(made, federation, path, on_round).run(partial(ENGINES[engine], federation))
 
 
-def _finished(path: Path, made: Plan, federation: Federation) -> Result:
+def finished(path: Path, made: Plan, federation: Federation) -> Result:
     summary, model = folder.read_summary(path), made.model.module(made.model.start())
     if summary["stopped"]:
         raise InputError(f"{path} cannot go on. {summary['stopped']}")

@@ -108,6 +108,7 @@ class Training:
         self.descent.restore(parts["descent"])
         self.trace.restore(parts["trace"])
         self.seconds = parts["training"]["seconds"]
+        self.strategy.missed = parts["training"]["missed"]
         self.strategy.faults = [Fault(t, range(*span), *rest) for t, span, *rest in notes["faults"]]
         for members in self._ledger.after(self.descent.round) if self._ledger else ():
             self.descent.forfeit(members)
@@ -135,15 +136,17 @@ class Training:
         parts = {
             "descent": self.descent.state(),
             "trace": self.trace.state(),
-            "training": {"seconds": self.seconds},
+            "training": {"seconds": self.seconds, "missed": self.strategy.missed},
         }
         faults = [
-            (f.round, (f.clients.start, f.clients.stop), f.reason, f.lost)
+            (f.round, (f.clients.start, f.clients.stop), f.reason, f.lost, f.rounds)
             for f in self.strategy.faults
         ]
         checkpoint.save(self.path, parts, {"data": self._fingerprint, "faults": faults})
         ended = time.perf_counter()
-        self._next_checkpoint = ended + max(CHECKPOINT_SECONDS, 20 * (ended - started))
+        # In a deployment a crash costs real budget for each round since the checkpoint.
+        least = CHECKPOINT_SECONDS if self._simulated else 0
+        self._next_checkpoint = ended + max(least, 20 * (ended - started))
 
     @contextlib.contextmanager
     def _deferring_interrupts(self) -> Iterator[None]:
@@ -163,7 +166,7 @@ class Training:
             signal.signal(signal.SIGINT, previous)
 
     def _finish(self, failure: BaseException | None) -> Result:
-        outcome = Outcome(self.descent, 0, self.trace, self.strategy.faults)
+        outcome = Outcome(self.descent, 0, self.trace, self.strategy.faults, self.strategy.missed)
         summary = outcome.summary(probe=failure is None)
         summary["seconds_per_round"] = steady_seconds(self.seconds)
         summary["stopped"] = str(failure) if failure else None

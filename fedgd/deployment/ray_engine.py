@@ -13,9 +13,11 @@ from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from dataclasses import replace
 from importlib.util import find_spec
 from typing import Any
+from unittest.mock import patch
 
-from flwr.app import Context
+from flwr.app import Context, Message
 from flwr.clientapp import ClientApp
+from flwr.clientapp.typing import ClientAppCallable
 from flwr.serverapp import Grid, ServerApp
 
 from fedgd import wire
@@ -32,12 +34,12 @@ from fedgd.stack import Stack
 
 
 @contextlib.contextmanager
-def ray_grid(federation: Federation, stack: Stack, rounds_done: int) -> Iterator[Grid]:
+def ray_grid(federation: Federation, stack: Stack) -> Iterator[Grid]:
     if find_spec("ray") is None:
         raise InputError("--engine ray needs Ray: pip install 'flwr[simulation]'")
-    import ray
-
     with _cluster():
+        import ray
+
         resources, actors = _actors(stack.first.scenario.device != "cpu")
         blocks = deal(federation.facts.sizes, actors)
         portable = ray.put(_without_rows(stack))
@@ -52,29 +54,31 @@ def ray_grid(federation: Federation, stack: Stack, rounds_done: int) -> Iterator
 
 @contextlib.contextmanager
 def _cluster() -> Iterator[None]:
-    import ray
-
     address = os.environ.get("RAY_ADDRESS")
-    # Ray takes no credentials, so a cluster of this machine alone stays on loopback.
-    alone: dict[str, Any] = {"_node_ip_address": "127.0.0.1", "include_dashboard": False}
-    os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
+    switches = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "0"}
+    if not address:
+        # Despite its name, this keeps Ray on loopback on every system. Ray takes no credentials.
+        switches["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
     frames.stop_telemetry()
-    flower_log = logging.getLogger("flwr")
-    level = flower_log.level
-    flower_log.setLevel(logging.ERROR)
-    try:
-        ray.init(
-            address or "local",
-            ignore_reinit_error=True,
-            configure_logging=False,
-            **({} if address else alone),
-        )
+    with contextlib.ExitStack() as undo:
+        undo.enter_context(patch.dict(os.environ, switches))
+        import ray
+
+        flower_log = logging.getLogger("flwr")
+        undo.callback(flower_log.setLevel, flower_log.level)
+        flower_log.setLevel(logging.ERROR)
+        undo.callback(ray.shutdown)
+        try:
+            ray.init(
+                address or "local",
+                include_dashboard=False,
+                ignore_reinit_error=True,
+                configure_logging=False,
+                log_to_driver=False,
+            )
+        except ConnectionError as error:
+            raise InputError(f"cannot use the Ray cluster at {address}: {error}") from None
         yield
-    except ConnectionError as error:
-        raise InputError(f"cannot use the Ray cluster at {address}: {error}") from None
-    finally:
-        flower_log.setLevel(level)
-        ray.shutdown()
 
 
 def _actors(on_gpu: bool) -> tuple[dict[str, Any], int]:
@@ -118,7 +122,15 @@ def _node_app(stack: Any, shipped: list[tuple[range, Any]]) -> ClientApp:
             hosted[index] = Block(plans, Rows(rows.x, rows.y.copy()), clients, randomness)
         return hosted[index]
 
-    return accept_streams(client_app(block_of))
+    return accept_streams(client_app(block_of, _openly))
+
+
+def _openly(request: Message, context: Context, handle: ClientAppCallable) -> Message:
+    """A simulated node has no secrets, so its error's text goes to the user."""
+    try:
+        return handle(request, context)
+    except Exception as error:
+        raise FedgdError(f"{type(error).__name__}: {error}") from error
 
 
 @contextlib.contextmanager

@@ -117,7 +117,7 @@ def serve_run(grid: Grid, server: ServerFolder, out: Path, listen: str) -> Resul
         if (out / folder.SCENARIO).exists():
             checkpoint.check_unchanged(out, plan.scenario)
             if (out / folder.SUMMARY).exists() and not (out / folder.CHECKPOINT).exists():
-                return simulation._finished(out, plan, federation)
+                return simulation.finished(out, plan, federation)
         return Training(plan, federation, out, _progress()).run(connect)
 
 

@@ -50,8 +50,9 @@ def deploy(
     if root.is_file() or any(path.is_file() for path in root.rglob("*")):
         raise InputError(f"{root} already has files, which may be keys and ledgers; choose another")
     listed = loaded.deployment.nodes
-    federation = _listed(loaded, nodes) if listed else load_federation(loaded)
-    plan = deployed_plan(loaded, federation.facts)
+    if listed and nodes not in (None, len(listed)):
+        raise InputError("--nodes deals out a simulation's clients; this scenario lists its nodes")
+    plan, federation = plan_deployment(loaded)
     members = _members(federation.facts.clients, _blocks(federation, len(listed) or nodes))
     if (loaded.deployment.min_nodes or 0) > len(members):
         raise InputError(f"deployment.min_nodes is more than the {len(members)} nodes")
@@ -100,15 +101,13 @@ def _owner(given: str | None) -> str:
     return given
 
 
-def _listed(scenario: Scenario, nodes: int | None) -> Federation:
+def plan_deployment(scenario: Scenario) -> tuple[Plan, Federation]:
+    """Where the scenario lists its nodes, no training row is read."""
     sizes = {node.name: node.rows for node in scenario.deployment.nodes}
     if len(sizes) < len(scenario.deployment.nodes):
         raise InputError("deployment.nodes has a name twice")
-    if nodes not in (None, len(sizes)):
-        raise InputError(
-            "--nodes deals out a simulation's clients, and this scenario lists its own"
-        )
-    return load_server(scenario, sizes)
+    federation = load_server(scenario, sizes) if sizes else load_federation(scenario)
+    return deployed_plan(scenario, federation.facts), federation
 
 
 def _blocks(federation: Federation, nodes: int | None) -> list[range]:

@@ -226,10 +226,10 @@ def notes(s: Summary) -> list[str]:
     faults = s.get("faults", [])
     for fault in faults[:5]:
         names = ", ".join(s["clients"]["names"][index] for index in fault["clients"][:3])
-        effect = ", so that round is biased" if fault["lost"] else ""
-        found.append(
-            f"Round {fault['round']}: from {names or 'a node'}, {fault['reason']}{effect}."
-        )
+        first, last = fault["round"], fault["round"] + fault["rounds"] - 1
+        when = f"Rounds {first} to {last}" if last > first else f"Round {first}"
+        effect = ", which voids E g = ∇f there" if fault["lost"] else ""
+        found.append(f"{when}: from {names or 'a node'}, {fault['reason']}{effect}.")
     if len(faults) > 5:
         found.append(f"summary.json lists {len(faults) - 5:,} more such replies.")
     return found + list(s["data"]["notes"])

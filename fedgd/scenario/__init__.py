@@ -1,9 +1,9 @@
 """A scenario: one frozen, validated value that says everything about a run."""
 
 from pathlib import Path
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
 from fedgd.scenario.data import Data
 from fedgd.scenario.deployment import Deployment
@@ -51,6 +51,17 @@ class Scenario(Section):
     deployment: Deployment = Deployment()
     sweep: Sweep | None = None
 
+    @model_validator(mode="before")
+    @classmethod
+    def _source_of_listed_nodes(cls, values: Any) -> Any:
+        """Listed nodes bring their own files, so such a scenario needs no data.source."""
+        match values:
+            case {"deployment": {"nodes": [_, *_]}, "data": {**data}} if "source" not in data:
+                return {**values, "data": {"source": "the nodes' own files", **data}}
+        return values
+
     def anchored(self, folder: Path) -> Self:
         tables = {key: value.anchored(folder) for key, value in self if isinstance(value, Section)}
+        if self.deployment.nodes:  # then data.source is only a name
+            tables["data"] = tables["data"].model_copy(update={"source": self.data.source})
         return self.model_copy(update=tables)
