@@ -29,7 +29,18 @@ log = logging.getLogger(__name__)
 
 
 def deployed_client_app() -> ClientApp:
-    return accept_streams(client_app(_host, _discreetly))
+    admit = lru_cache(maxsize=1)(_admit)
+
+    def host(context: Context) -> Host:
+        if "folder" not in context.node_config:
+            return partitions.simulated_host(context)
+        if RUN not in context.state:
+            raise InputError("it holds real data, and the run is a simulation")
+        run = context.state.config_records[RUN]
+        folder = NodeFolder(Path(str(context.node_config["folder"])))
+        return admit(folder, str(run["name"]), str(run["scenario"]), str(run["landmarks"]))
+
+    return accept_streams(client_app(host, _discreetly))
 
 
 def _discreetly(request: Message, context: Context, handle: ClientAppCallable) -> Message:
@@ -46,17 +57,6 @@ def _discreetly(request: Message, context: Context, handle: ClientAppCallable) -
         return Message(Error(FAILED, f"it raised {type(error).__name__}"), reply_to=request)
 
 
-def _host(context: Context) -> Host:
-    if "folder" not in context.node_config:
-        return partitions.simulated_host(context)
-    if RUN not in context.state:
-        raise InputError("it holds real data, and the run is a simulation")
-    run = context.state.config_records[RUN]
-    folder = NodeFolder(Path(str(context.node_config["folder"])))
-    return _admit(folder, str(run["name"]), str(run["scenario"]), str(run["landmarks"]))
-
-
-@lru_cache(maxsize=1)
 def _admit(folder: NodeFolder, run: str, scenario_text: str, expected: str) -> GuardedBlock:
     settings, facts = folder.settings(), read_facts(folder.facts)[0]
     scenario = moved_model(load_scenario(tomllib.loads(scenario_text)), folder.path)

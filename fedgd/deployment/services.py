@@ -117,7 +117,7 @@ def serve(folder: ServerFolder, listen: str, local_port: int) -> None:
             "--disable-runtime-dependency-installation",
         ) as superlink,
     ):
-        while superlink.poll() is None and not _is_listening(local_port):
+        while superlink.poll() is None and not is_listening(local_port):
             time.sleep(0.1)
         _register_nodes(flower, folder, local_port)
         gate = gate_server(local_port, listen, port, folder.certificate, folder.key)
@@ -150,7 +150,7 @@ def serve(folder: ServerFolder, listen: str, local_port: int) -> None:
                 )
 
 
-def _is_listening(port: int) -> bool:
+def is_listening(port: int) -> bool:
     with socket.socket() as probe:
         return probe.connect_ex(("127.0.0.1", port)) == 0
 

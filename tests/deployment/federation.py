@@ -4,7 +4,6 @@ import contextlib
 import json
 import os
 import signal
-import socket
 import sqlite3
 import subprocess
 import sys
@@ -12,12 +11,19 @@ import time
 from pathlib import Path
 
 import numpy as np
+from safetensors.numpy import load_file
 
 from fedgd.deployment.jobs import Job
+from fedgd.deployment.services import is_listening
 from fedgd.deployment.writing import deploy
 
 PATIENCE = 240
 """Seconds. Generous, for a busy machine: nothing waits this long unless it has failed."""
+
+
+def free_ports():
+    """Below the range that outgoing connections take their ports from, and above Ray's."""
+    return (port for port in range(20000, 30000) if not is_listening(port))
 
 
 def until(condition, patience=PATIENCE):
@@ -48,11 +54,23 @@ def family(pid):
     return found
 
 
+def signal_family(process, number):
+    for pid in family(process.pid):
+        with contextlib.suppress(ProcessLookupError):
+            os.kill(pid, number)
+
+
+def kill_family(process):
+    if process.poll() is None:
+        signal_family(process, signal.SIGSTOP)  # so that none starts a child meanwhile
+        signal_family(process, signal.SIGKILL)
+    process.wait()
+
+
 class Federation(contextlib.AbstractContextManager):
     def __init__(self, root, scenario, settings=None, nodes=None):
-        # Below the range that outgoing connections take their ports from.
-        self._ports = (port for port in range(20000, 30000) if _is_free(port))
-        self.port, stream_port, self._superlink_port = (next(self._ports) for _ in range(3))
+        self._ports = free_ports()
+        self.port, stream_port, self.superlink_port = (next(self._ports) for _ in range(3))
         where = {"host": "127.0.0.1", "port": self.port, "stream_port": stream_port}
         settings = {f"deployment.{key}": value for key, value in where.items()} | (settings or {})
         self.root, self.server = Path(root), Path(root, "server")
@@ -70,7 +88,7 @@ class Federation(contextlib.AbstractContextManager):
 
     def start_server(self):
         opened = self.log("server").count("Nodes can join")
-        local = ("--listen", "127.0.0.1", "--local-port", self._superlink_port)
+        local = ("--listen", "127.0.0.1", "--local-port", self.superlink_port)
         self._start("server", "server", self.server, *local)
         until(lambda: self.log("server").count("Nodes can join") > opened)
 
@@ -100,26 +118,21 @@ class Federation(contextlib.AbstractContextManager):
         return path.read_text(errors="replace") if path.exists() else ""
 
     def signal(self, name, number):
-        for pid in family(self.processes[name].pid):
-            with contextlib.suppress(ProcessLookupError):
-                os.kill(pid, number)
+        signal_family(self.processes[name], number)
 
     def kill(self, name):
-        self.signal(name, signal.SIGSTOP)  # so that none starts a child meanwhile
-        self.signal(name, signal.SIGKILL)
-        self.processes.pop(name).wait()
+        kill_family(self.processes[name])
 
     def __exit__(self, failure, *_):
-        for name, process in list(self.processes.items()):
-            if process.poll() is None:
-                self.kill(name)
+        for name in self.processes:
+            self.kill(name)
         for path in sorted(self.root.glob("*.log")) if failure else ():
             print(f"--- {path.name}\n{path.read_text(errors='replace')[-5000:]}")
 
 
-def _is_free(port):
-    with socket.socket() as probe:
-        return probe.connect_ex(("127.0.0.1", port)) != 0
+def weights(folder):
+    parts = load_file(folder / "model.safetensors")
+    return np.concatenate([parts[key].ravel() for key in sorted(parts)])
 
 
 def summary(folder):

@@ -1,0 +1,200 @@
+"""What a node refuses, what it lets out, and what its ledger remembers."""
+
+import re
+import sqlite3
+
+import numpy as np
+import pytest
+from federation import charged
+from flwr.app import ArrayRecord
+from in_process import InProcess, edit
+from scipy.stats import norm
+
+from fedgd import wire
+from fedgd.block import Block
+from fedgd.deployment.folders import Terms
+from fedgd.deployment.ledger import Ledger
+from fedgd.errors import BudgetError
+from fedgd.privacy.accounting import Release
+
+
+@pytest.fixture
+def clinics(tmp_path):
+    """Three nodes whose budget, ε = 2, is for all runs together."""
+    grid = InProcess(tmp_path)
+    for folder in grid.nodes.values():
+        edit(folder / "node.toml", "budget_per_run = true", "budget_per_run = false")
+    return grid
+
+
+def sums(grid):
+    replies = (r for r in grid.replies if r.has_content() and "arrays" in r.content)
+    return np.array([wire.read_train_reply(reply)[1][0] for reply in replies])
+
+
+def test_a_budget_pays_for_one_run_across_restarts_until_its_owner_raises_it(clinics):
+    assert clinics.train().summary["privacy"]["epsilon"] == pytest.approx(2, rel=0.003)
+    clinics.restart_nodes()
+    with pytest.raises(
+        BudgetError, match=r"client-0 refuses.*shows (2|1\.99\d) spent.*terms.epsil"
+    ):
+        clinics.train("second")
+    assert [charged(folder) for folder in clinics.nodes.values()] == [12] * 3
+    for folder in clinics.nodes.values():
+        edit(folder / "node.toml", "epsilon = 2.0", "epsilon = 3.0")  # twice 2 composes to 2.95
+    clinics.train("third")
+    assert [charged(folder) for folder in clinics.nodes.values()] == [24] * 3
+
+
+def test_a_run_on_public_data_can_be_repeated(tmp_path):
+    grid = InProcess(tmp_path)
+    assert [grid.train(name).summary["rounds"] for name in ("first", "second")] == [12, 12]
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "reason"),
+    [
+        ("epsilon = 2.0", "epsilon = 2.1", "terms.min_noise_multiplier"),
+        ("rounds = 12", "rounds = 11", "terms.min_noise_multiplier"),
+        ("epsilon = 2.0", "epsilon = inf", "terms.no_privacy"),
+        ('trust = "local"', 'trust = "central"', "terms.central_noise"),
+        ('unit = "record"', 'unit = "client"', "terms.unit"),
+    ],
+)
+def test_a_run_outside_the_terms_is_refused_before_anything_is_sent(clinics, old, new, reason):
+    edit(clinics.server.scenario, old, new)
+    with pytest.raises(BudgetError, match=reason):
+        clinics.train()
+    assert not len(sums(clinics))
+
+
+def test_more_rounds_at_the_same_noise_are_refused_before_anything_is_sent(clinics):
+    edit(clinics.server.scenario, "epsilon = 2.0", "noise_multiplier = 7.0")
+    edit(clinics.server.scenario, "rounds = 12", "rounds = 24")
+    with pytest.raises(BudgetError, match="its budget is ε = 2 "):
+        clinics.train()
+    assert not len(sums(clinics))
+
+
+def test_a_server_that_asks_for_a_round_again_gets_fresh_noise_and_pays(clinics):
+    def same_request(request):
+        if "arrays" in request.content:
+            request.content["config"]["round"] = 1
+            request.content["arrays"] = ArrayRecord({"w": wire.pack(np.zeros((1, 31)))})
+            requests.append(request)
+
+    requests, clinics.tamper = [], same_request
+    clinics.train()
+    assert len(np.unique(sums(clinics), axis=0)) == 36
+    (reply,) = clinics.send_and_receive(requests[:1])
+    assert reply.error.code == wire.REFUSED
+    assert charged(clinics.nodes["client-0"]) == 12
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [{}, {"privacy": None, "clients.batch": 8}],
+    ids=["noise", "batches"],
+)
+def test_a_seed_does_not_fix_a_nodes_draws(tmp_path, settings):
+    def seeded(request):
+        run = request.content["run"]
+        run["scenario"] = "seed = 1\n" + run["scenario"].replace("seed = 1\n", "")
+
+    grid = InProcess(tmp_path, settings={"rounds": 1, **settings})
+    grid.tamper = seeded
+    for name in ("first", "second"):
+        grid.train(name)
+    assert len(np.unique(sums(grid), axis=0)) == 6
+
+
+def test_a_reply_holds_one_vector_with_the_promised_noise_and_nothing_else(tmp_path):
+    grid = InProcess(tmp_path, settings={"rounds": 100, "server.step": 1e-12})
+    summary = grid.train().summary
+    shapes = {tuple((k, *record) for k, record in sorted(r.content.items())) for r in grid.replies}
+    assert shapes == {(("config", "first", "stop"),), (("arrays", "sum"), ("config", "round"))}
+    privacy, rows = summary["privacy"], sum(summary["clients"]["sizes"])
+    spread = sums(grid).reshape(100, 3, -1).std(axis=0, ddof=1).mean()
+    # 9,300 draws put the estimate within 0.8% of the truth, give or take.
+    assert spread == pytest.approx(privacy["noise_multiplier"] * privacy["clip"] / rows, rel=0.06)
+
+
+def test_the_ledger_is_on_disk_before_the_answer_is_computed(clinics, monkeypatch):
+    seen, answer = [], Block.answer
+
+    def watched(block, *request):
+        seen.append(charged(clinics.nodes[f"client-{block.clients.start}"]))
+        return answer(block, *request)
+
+    monkeypatch.setattr(Block, "answer", watched)
+    clinics.train()
+    assert seen == np.repeat(np.arange(1, 13), 3).tolist()
+
+
+def test_a_node_with_a_damaged_ledger_sends_nothing(clinics):
+    (clinics.nodes["client-1"] / "ledger" / "ledger.sqlite").write_bytes(b"not a ledger" * 100)
+    with pytest.raises(BudgetError, match="client-1 refuses the run: its ledger cannot be used"):
+        clinics.train()
+
+
+@pytest.mark.parametrize("members", [[[0, 0]], [[0, 5]], [[0], [1]], [[-2]], [[0.0]]])
+def test_a_cohort_that_repeats_a_client_or_names_a_foreign_one_is_refused(tmp_path, members):
+    def tamper(request):
+        if "arrays" in request.content:
+            request.content["arrays"]["members"] = wire.pack(np.array(members))
+
+    grid = InProcess(tmp_path, settings={"clients.count": 6}, nodes=2)
+    grid.tamper = tamper
+    with pytest.raises(BudgetError, match="node-1 refuses the run: the request's cohort"):
+        grid.train()
+    assert charged(grid.nodes["node-1"]) == 0
+
+
+def test_in_a_block_each_client_pays_for_its_own_rounds(tmp_path):
+    settings = {"clients.count": 6, "clients.per_round": 2, "clients.batch": 30}
+    grid = InProcess(tmp_path, settings=settings, nodes=2)
+    taken = grid.train().summary["clients"]["rounds_taken"]
+    counts = []
+    for folder in grid.nodes.values():
+        rows = sqlite3.connect(folder / "ledger" / "ledger.sqlite").execute(
+            "SELECT * FROM releases"
+        )
+        counts += sum(np.frombuffer(row[2], "<i8") for row in rows).tolist()
+    assert counts == taken
+
+
+def test_a_secret_cohort_is_paid_for_in_full(tmp_path):
+    settings = {"privacy.unit": "client", "privacy.trust": "central", "clients.per_round": 2}
+    grid = InProcess(tmp_path, settings=settings)
+    grid.train()
+    assert [charged(folder) for folder in grid.nodes.values()] == [12] * 3
+
+
+def test_a_node_that_plans_otherwise_than_the_server_refuses(clinics):
+    facts = clinics.nodes["client-2"] / "facts.json"
+    facts.write_text(re.sub(r'"row_norm": [\d.]+', '"row_norm": 2.0', facts.read_text()))
+    with pytest.raises(BudgetError, match="client-2 refuses the run: its plan differs"):
+        clinics.train()
+
+
+def gaussian_delta(epsilon, tau):
+    return norm.cdf(tau / 2 - epsilon / tau) - np.exp(epsilon) * norm.cdf(-tau / 2 - epsilon / tau)
+
+
+def test_runs_with_different_noise_compose_as_the_closed_form_says(tmp_path):
+    path, terms = tmp_path / "ledger", Terms(epsilon=1.0, delta=1e-5)
+    first = {Release("gaussian", 10.0): np.array([4])}
+    Ledger(path, terms, "a", first).charge(first)
+    fitting = max(n for n in range(99) if gaussian_delta(1, (4 / 100 + n / 400) ** 0.5) <= 1e-5)
+    assert fitting == 12
+    Ledger(path, terms, "b", {Release("gaussian", 20.0): np.array([fitting])})
+    with pytest.raises(BudgetError):
+        Ledger(path, terms, "b", {Release("gaussian", 20.0): np.array([fitting + 1])})
+
+
+def test_two_runs_admitted_at_once_cannot_both_spend_the_budget(tmp_path):
+    whole = {Release("gaussian", 10.0): np.array([7])}
+    first, second = (Ledger(tmp_path / "ledger", Terms(epsilon=1.0), run, whole) for run in "ab")
+    first.charge(whole)
+    with pytest.raises(BudgetError):
+        second.charge({Release("gaussian", 10.0): np.array([1])})
