@@ -1,5 +1,6 @@
 # The server: a Flower SuperLink behind its gate, and the ServerApp.
 # Build it from the folder above. With wheels in ./wheels, the build needs no network.
+# Down to USER it equals clients/Dockerfile, so the two images share their layers.
 ARG BASE_IMAGE=python:3.11-slim
 
 FROM $BASE_IMAGE AS dependencies
@@ -9,7 +10,11 @@ COPY pyproject.toml constraints.txt fedgd/deployment/install.sh wheel[s] ./
 RUN sh install.sh
 
 FROM dependencies AS package
-COPY . source
+COPY pyproject.toml constraints.txt README.md .dockerignore source/
+COPY server source/server
+COPY clients source/clients
+COPY scenarios source/scenarios
+COPY fedgd source/fedgd
 RUN /opt/venv/bin/pip install -q --no-index --no-deps --no-build-isolation -t /opt/fedgd ./source
 
 FROM $BASE_IMAGE
