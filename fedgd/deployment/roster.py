@@ -38,19 +38,20 @@ class RosterGrid(BasicGrid):
         self._present: dict[str, int] = {}
         """Flower's node id for each name."""
         self._poor_rounds = 0
-        self._awaited = len(members)
-        """All at the start, and then only as many as are needed."""
+        self._begun = False
 
     def get_node_ids(self) -> list[int]:
-        """Every member, once enough of them are there."""
-        self._wait_for(self._awaited)
-        self._awaited = self._needed
+        """Every member, once enough are there. At the start, the rest get one round's time too."""
+        self._wait_for(self._needed, self._settings.wait)
         if len(self._present) < self._needed:
             raise FedgdError(
                 f"Only {len(self._present)} of {len(self._members)} nodes are there, and the run "
                 f"needs {self._needed} (deployment.min_nodes). Waited {self._settings.wait:g} s "
                 f"for {self._absent()}."
             )
+        if not self._begun:
+            self._begun = True
+            self._wait_for(len(self._members), self._settings.timeout)
         if self._poor_rounds >= POOR_ROUNDS:
             raise FedgdError(
                 f"For {POOR_ROUNDS} rounds in a row, fewer than {self._needed} nodes "
@@ -58,8 +59,8 @@ class RosterGrid(BasicGrid):
             )
         return list(self._members)
 
-    def _wait_for(self, count: int) -> None:
-        deadline, names = time.monotonic() + self._settings.wait, self._names()
+    def _wait_for(self, count: int, seconds: float) -> None:
+        deadline, names = time.monotonic() + seconds, self._names()
         while True:
             present = {n.name: n.node_id for n in self._flower.get_nodes() if n.name in names}
             for name in sorted(present.keys() ^ self._present.keys()):

@@ -39,16 +39,20 @@ def deployed_server_app() -> ServerApp:
         logging.getLogger("fedgd").setLevel(logging.INFO)
         logging.getLogger("flwr").addFilter(_is_unexplained)
         name = str(context.run_config["out"]) or new_run_name()
-        if "FEDGD_SERVER" in os.environ:
-            _carry_out(grid, ServerFolder(Path(os.environ["FEDGD_SERVER"])), name)
-        else:
-            _simulate(grid, context, Path.cwd() / "runs" / name)
+        try:
+            if "FEDGD_SERVER" in os.environ:
+                _carry_out(grid, ServerFolder(Path(os.environ["FEDGD_SERVER"])), name)
+            else:
+                _simulate(grid, context, Path.cwd() / "runs" / name)
+        except FedgdError as error:
+            log.error("%s", error)
+            raise
 
     return app
 
 
 def _is_unexplained(record: logging.LogRecord) -> bool:
-    """Flower prints an error's message as it exits. fedgd's own need no traceback besides."""
+    """fedgd's own errors say what is wrong, and need no traceback."""
     return not (record.exc_info and isinstance(record.exc_info[1], FedgdError))
 
 
@@ -80,7 +84,7 @@ def _carry_out(grid: Grid, server: ServerFolder, name: str) -> None:
         message += f"\nThe next `run` resumes runs/{name}; `run --new` starts afresh."
     if Job.latest(server.runs) == Job(name):
         Job(name, status, message, resumable).save(server.runs)
-    else:
+    elif not status:
         log.info("%s", message)  # someone used `flwr run` directly
     if status:
         raise FedgdError(message)

@@ -125,7 +125,7 @@ class StreamGrid(BasicGrid):
             with self._changed:
                 stream.unanswered.pop(request.id, None)
                 stream.overdue &= bool(stream.unanswered)
-                if request.id not in self._replies:
+                if request.id not in self._replies and reply.has_content():
                     self._note(node, "its reply came late and was dropped")
                 self._deliver(request, reply)
 

@@ -21,9 +21,9 @@ class ListedNode(Section):
 
 class Deployment(Section):
     timeout: Positive = 60.0
-    """Seconds that the server waits for a round's replies."""
+    """Seconds that the server waits for a round's replies, and at the start for the last nodes."""
     wait: Positive = 180.0
-    """Seconds that it waits for absent nodes: for all at the start, later only if too few stay."""
+    """Seconds that it waits while there are too few nodes, and for them to load their data."""
     min_nodes: Count | None = None
     """With fewer nodes than this a run waits, then stops. Left out: more than half."""
     transport: Literal["stream", "messages"] = "stream"

@@ -72,6 +72,7 @@ class Federation(contextlib.AbstractContextManager):
         self._ports = free_ports()
         self.port, stream_port, self.superlink_port = (next(self._ports) for _ in range(3))
         where = {"host": "127.0.0.1", "port": self.port, "stream_port": stream_port}
+        where |= {"timeout": float(PATIENCE), "wait": float(PATIENCE)}
         settings = {f"deployment.{key}": value for key, value in where.items()} | (settings or {})
         self.root, self.server = Path(root), Path(root, "server")
         self.nodes = deploy(scenario, root, settings, nodes=nodes)

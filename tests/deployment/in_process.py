@@ -22,8 +22,10 @@ EXACT = {
     "data": {"source": "breast-cancer"},
     "clients": {"count": 5, "partition": "quantity"},
     "model": {"l2": 0.01},
-    "server": {"step": 0.5, "radius": 100.0},
+    # Momentum has no bound, so every path saves the last iterate.
+    "server": {"optimizer": "momentum", "step": 0.5, "radius": 100.0},
 }
+NO_WAITING = {"deployment.wait": 0.01, "deployment.timeout": 0.01}
 
 
 class InProcess(BasicGrid):
@@ -31,7 +33,7 @@ class InProcess(BasicGrid):
 
     def __init__(self, root, scenario=CLINICS, settings=None, nodes=None):
         super().__init__()
-        settings = {"deployment.transport": "messages", "deployment.wait": 0.01} | (settings or {})
+        settings = {"deployment.transport": "messages", **NO_WAITING, **(settings or {})}
         self.nodes = deploy(scenario, root, settings, nodes=nodes)
         self.server = ServerFolder(root / "server")
         self.absent, self.tamper = lambda name: False, lambda request: None

@@ -45,7 +45,6 @@ def test_streamed_and_stock_messages_give_the_simulations_weights(tmp_path, in_p
         site.start_nodes()
         streamed = site.run()
         edit(site.server / "scenario.toml", 'transport = "stream"', 'transport = "messages"')
-        edit(site.server / "scenario.toml", "timeout = 60.0", f"timeout = {PATIENCE}.0")
         stock = site.run()
     for folder in (streamed, stock):
         np.testing.assert_allclose(weights(folder), in_process, rtol=1e-10)
@@ -100,7 +99,7 @@ def test_a_run_outlives_its_server_and_then_the_ledger_is_spent(tmp_path):
 
 
 def test_a_run_goes_on_without_a_late_a_frozen_and_a_killed_node(tmp_path):
-    endless = {"rounds": 1_000_000, "deployment.timeout": 5.0, "deployment.wait": 45.0}
+    endless = {"rounds": 1_000_000, "deployment.timeout": 5.0}
     with Federation(tmp_path, CLINICS, endless) as site:
 
         def takes_part(name):
@@ -126,18 +125,24 @@ def test_a_run_goes_on_without_a_late_a_frozen_and_a_killed_node(tmp_path):
 
         for name in ("client-1", "client-2"):
             site.processes[name].terminate()
+            site.processes[name].wait(PATIENCE)
+        # The run is waiting for them now. Started again with less patience, it gives up.
+        site.kill("server")
+        edit(site.server / "scenario.toml", f"wait = {PATIENCE}.0", "wait = 0.5")
+        site.start_server()
         status, message = site.outcome()
         assert status == 1
-        assert "Only 1 of 3 nodes are there" in message
+        assert "of 3 nodes are there, and the run needs 2" in message
         found = summary(folder)
         assert found["clients"]["rounds_asked"][0] == found["rounds"]
-        for index, node in enumerate(site.nodes.values()):
-            assert 0 < found["clients"]["rounds_taken"][index] <= charged(node) <= found["rounds"]
+        assert all(0 < charged(node) <= found["rounds"] for node in site.nodes.values())
+        assert all(0 < taken < found["rounds"] for taken in found["clients"]["rounds_taken"][1:])
         reasons = {(*fault["clients"], fault["reason"]) for fault in found["faults"]}
         assert {(2, "no sum (the node was absent)"), (1, "no sum (none came in time)")} <= reasons
         assert "voids E g = ∇f" in (folder / "report.html").read_text()
 
-        site.start_nodes("client-1", "client-2")
+        edit(site.server / "scenario.toml", "wait = 0.5", f"wait = {PATIENCE}.0")
+        site.start_nodes("client-1")
         assert site.ask() == folder
         takes_part("client-1")
         assert f"from round {found['rounds'] + 1}:" in site.log("server")
