@@ -10,7 +10,7 @@ COPY pyproject.toml constraints.txt fedgd/deployment/install.sh wheel[s] ./
 RUN sh install.sh
 
 FROM dependencies AS package
-COPY pyproject.toml constraints.txt README.md .dockerignore source/
+COPY pyproject.toml constraints.txt README.md source/
 COPY server source/server
 COPY clients source/clients
 COPY scenarios source/scenarios

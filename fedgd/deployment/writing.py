@@ -198,7 +198,6 @@ def _write_shared(
     shutil.copytree(PACKAGE / "deployment" / "project", folder.app, ignore=skip)
     shutil.copytree(PACKAGE, folder.app / "fedgd", ignore=skip)
     shutil.copytree(PACKAGE / "scenarios", folder.app / "scenarios")
-    (folder.app / "dockerignore").rename(folder.app / ".dockerignore")
     _write(folder.app / "README.md", "The source of this folder's images, and its Flower app.\n")
 
 

@@ -148,3 +148,18 @@ def test_blocks_cover_the_clients_once_and_none_is_empty(sizes, nodes):
 
 def test_equal_clients_are_dealt_evenly():
     assert [len(block) for block in deal(np.full(12, 7), 4)] == [3] * 4
+
+
+def test_a_network_from_a_file_trains_from_each_folders_own_copy(tmp_path):
+    source = tmp_path / "net.py"
+    source.write_text("import torch\n\ndef build():\n    return torch.nn.Linear(30, 2)\n")
+    settings = {"model.name": f"{source}:build", "privacy.clip": 1.0, "rounds": 2}
+    grid = InProcess(tmp_path / "out", settings=settings)
+    source.unlink()
+    assert grid.train().summary["clients"]["rounds_taken"] == [2] * 3
+
+
+def test_the_two_images_share_their_layers():
+    server, node = ((ROOT / side / "Dockerfile").read_text() for side in ("server", "clients"))
+    shared = server[server.index("ARG BASE_IMAGE") : server.index("USER 1000")]
+    assert shared in node
