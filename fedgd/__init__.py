@@ -8,13 +8,16 @@ from fedgd.errors import BudgetError, DivergenceError, FedgdError, InputError
 if TYPE_CHECKING:
     from fedgd.auditing import audit as audit
     from fedgd.catalogue import list as list
+    from fedgd.data.template import init as init
     from fedgd.deployment.writing import deploy as deploy
-    from fedgd.reporting import report as report
+    from fedgd.prediction import predict as predict
     from fedgd.result import Result as Result
     from fedgd.scenario import Scenario as Scenario
     from fedgd.scenario.files import load_scenario as load_scenario
-    from fedgd.simulation import plan as plan
     from fedgd.simulation import run as run
+    from fedgd.studies.preview import plan as plan
+    from fedgd.studies.reports import report as report
+    from fedgd.studies.sweeping import sweep as sweep
 
 __all__ = ["BudgetError", "DivergenceError", "FedgdError", "InputError"]
 
@@ -24,11 +27,14 @@ _HOMES = {
     "Scenario": "scenario",
     "audit": "auditing",
     "deploy": "deployment.writing",
+    "init": "data.template",
     "list": "catalogue",
     "load_scenario": "scenario.files",
-    "plan": "simulation",
-    "report": "reporting",
+    "plan": "studies.preview",
+    "predict": "prediction",
+    "report": "studies.reports",
     "run": "simulation",
+    "sweep": "studies.sweeping",
 }
 
 

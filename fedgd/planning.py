@@ -1,6 +1,7 @@
 """The one plan, made before round one, that clients, server, accountant and report all read."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -26,6 +27,8 @@ from fedgd.verdict import REPEATS_FOR_A_VERDICT
 
 MAX_NUMBERS = 250_000_000
 """The largest table that a run keeps: repeats × parameters, × clients or × rounds."""
+Solve = Callable[[Objective, float], Optimum | None]
+"""Finds f* in the ball of a radius."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -76,19 +79,22 @@ def pooled_objective(scenario: Scenario, facts: Facts, model: Model, rows: Rows)
     return Objective(model, rows, weights, scenario.model.l2)
 
 
-def make_plan(scenario: Scenario, facts: Facts, model: Model, rows: Rows | None = None) -> Plan:
+def make_plan(
+    scenario: Scenario, facts: Facts, model: Model, rows: Rows | None = None,
+    solve: Solve = find_optimum,
+) -> Plan:  # fmt: skip
     """`rows`, everyone's training rows, sharpen the constants. A private plan never reads them."""
     check_combination(scenario)
     readable = rows is not None and scenario.privacy is None and isinstance(model, Linear)
     pooled = pooled_objective(scenario, facts, model, rows) if rows and readable else None
-    radius = _radius(scenario, model, pooled)
+    radius = _radius(scenario, model, pooled, solve)
     estimator, privacy, rounds = _estimator(scenario, facts, model, radius)
     _check_size(
         scenario.repeats or 1, parameters=model.size, clients=len(facts.sizes), rounds=rounds
     )
-    optimum = find_optimum(pooled, radius) if pooled else None
+    optimum = solve(pooled, radius) if pooled else None
     problem = describe_problem(scenario, model, estimator, rounds, radius, pooled, optimum)
-    problem = _with_step(scenario, facts, model, problem)
+    problem = _with_step(scenario, model, estimator, problem)
     guarantee = bounds.tightest(problem)
     repeats = scenario.repeats or (REPEATS_FOR_A_VERDICT if guarantee and not problem.exact else 1)
     return Plan(scenario, facts, model, estimator, privacy, problem, guarantee, repeats, optimum)
@@ -111,7 +117,7 @@ def _shares(scenario: Scenario, facts: Facts) -> Floats:
     return sizes / float(sizes.sum())
 
 
-def _radius(scenario: Scenario, model: Model, pooled: Objective | None) -> float:
+def _radius(scenario: Scenario, model: Model, pooled: Objective | None, solve: Solve) -> float:
     """A ball only where it buys a bound: a minimiser, a public B, or a finite G."""
     if scenario.server.radius != "auto":
         return scenario.server.radius
@@ -126,7 +132,7 @@ def _radius(scenario: Scenario, model: Model, pooled: Objective | None) -> float
     # Least squares. A ball would hide a chosen step that diverges, and disturb known answers.
     if scenario.server.step != "auto" or scenario.data.source == "quadratic":
         return math.inf
-    found = find_optimum(pooled, 1e3 * tuning.wide_radius(model) or 1.0)
+    found = solve(pooled, 1e3 * tuning.wide_radius(model) or 1.0)
     assert found is not None
     return float(f"{2.5 * np.linalg.norm(found.point):.2g}") or 1.0
 
@@ -152,7 +158,7 @@ def _estimator(
     stages = (noise_stage(scenario.noise, model.size, count),) if scenario.noise else ()
     estimator = Estimator(cohorts, batches, steps, model.size, stages=stages)
     if terms is None:
-        return estimator, None, _rounds(scenario, facts, model, clipped=False)
+        return estimator, None, _rounds(scenario, model, lambda rounds: estimator)
 
     longest = model.constants(radius).gradient_bound * (1 if record else batches.overshoot)
     if not isinstance(terms.clip, str):
@@ -162,31 +168,36 @@ def _estimator(
             f'privacy.clip = "{terms.clip}" needs a certified bound on what is clipped, and this '
             "scenario has none. Give privacy.clip a number, such as 1.0."
         )
+    elif terms.clip == "accurate" and isinstance(model, Linear):
+        clip = tuning.accurate_clip(model)
     else:
-        clip = longest if terms.clip == "unbiased" else tuning.accurate_clip(longest)
-    rounds = _rounds(scenario, facts, model, clipped=clip < longest)
+        clip = longest
     cohorts = with_quorum(terms, cohorts)
-    privacy = build_mechanism(terms, clip, cohorts, batches, steps, model.size, rounds)
-    estimator = replace(
-        estimator,
-        cohorts=cohorts,
-        record_clip=clip if record else math.inf,
-        message_clip=math.inf if record else clip,
-        stages=(privacy.stage, *stages) if privacy.stage else stages,
-        central_noise=privacy.central_noise,
-    )
-    return estimator, privacy, privacy.rounds
+
+    def private(rounds: int) -> tuple[Estimator, Mechanism, int]:
+        privacy = build_mechanism(terms, clip, cohorts, batches, steps, model.size, rounds)
+        noisy = replace(
+            estimator,
+            cohorts=cohorts,
+            record_clip=clip if record else math.inf,
+            message_clip=math.inf if record else clip,
+            stages=(privacy.stage, *stages) if privacy.stage else stages,
+            central_noise=privacy.central_noise,
+        )
+        return noisy, privacy, privacy.rounds
+
+    return private(_rounds(scenario, model, lambda rounds: private(rounds)[0]))
 
 
-def _rounds(scenario: Scenario, facts: Facts, model: Model, clipped: bool) -> int:
+def _rounds(scenario: Scenario, model: Model, estimator_for: Callable[[int], Estimator]) -> int:
     if scenario.rounds != "auto":
         return scenario.rounds
     if not isinstance(model, Linear):
         raise InputError('rounds = "auto" is for linear models; give rounds a number')
-    return tuning.rounds(scenario, facts, model, clipped)
+    return tuning.rounds(scenario, model, estimator_for)
 
 
-def _with_step(scenario: Scenario, facts: Facts, model: Model, problem: Problem) -> Problem:
+def _with_step(scenario: Scenario, model: Model, estimator: Estimator, problem: Problem) -> Problem:
     server, clients = scenario.server, scenario.clients
     problem = replace(problem, schedule=server.schedule or "constant")
     if clients.trains_locally:
@@ -209,8 +220,8 @@ def _with_step(scenario: Scenario, facts: Facts, model: Model, problem: Problem)
         return replace(problem, step=unit * damping)
     if not isinstance(model, Linear):
         raise InputError("a network has no automatic step; give server.step a number, such as 0.1")
-    if step := tuning.private_step(scenario, facts, model, problem):
-        return replace(problem, step=step)
+    if step := tuning.private_step(scenario, model, estimator, problem):
+        return replace(problem, step=step * damping)
     plain = replace(problem, departure=None, clipping=None, bias=0.0)
     # A ball can void every bound of a non-convex loss, whose step is still a good one.
     for trial in (plain, replace(plain, projects=False)):

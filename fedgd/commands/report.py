@@ -6,6 +6,11 @@ import typer
 import fedgd
 
 
-def command(folders: Annotated[list[Path], typer.Argument(help="A run folder.")]) -> None:
-    """Write a run's report again, from its summary and history."""
-    print(fedgd.report(*folders))
+def command(
+    folders: Annotated[list[Path], typer.Argument(help="A run or a sweep, or several runs.")],
+    out: Annotated[
+        Path | None, typer.Option(help="A new folder for the comparison. Left out: under runs/.")
+    ] = None,
+) -> None:
+    """Write a folder's report again, or compare several runs in one."""
+    print(fedgd.report(*folders, out=out))
