@@ -25,23 +25,29 @@ from fedgd.models.network.model import Network
 _UNITS = 2.0**20
 
 
-def _clipped_sum(records: Tensor, bound: float) -> Tensor:
-    """Of records[count, size], each clipped by Opacus's optimizer."""
-    flat = nn.Parameter(records.new_empty(records.shape[1]))
-    optimizer = DPOptimizer(
-        torch.optim.SGD([flat]),
-        noise_multiplier=0,
-        max_grad_norm=bound * _UNITS,
-        expected_batch_size=None,
-        loss_reduction="sum",
-    )
-    records = records * _UNITS
-    # Opacus would let a gradient through that is not finite.
-    records[~torch.linalg.vector_norm(records, dim=1).isfinite()] = 0
-    vars(flat)["grad_sample"] = records
-    optimizer.clip_and_accumulate()
-    total: Tensor = vars(flat)["summed_grad"]
-    return total / _UNITS
+class _Clipper:
+    """Opacus's optimizer, over all the parameters as one."""
+
+    def __init__(self, like: Tensor) -> None:
+        self._flat = nn.Parameter(torch.empty_like(like))
+        self._optimizer = DPOptimizer(
+            torch.optim.SGD([self._flat]),
+            noise_multiplier=0,
+            max_grad_norm=1,
+            expected_batch_size=None,
+            loss_reduction="sum",
+        )
+
+    def clipped_sum(self, records: Tensor, bound: float) -> Tensor:
+        """Of records[count, size]."""
+        records = records * _UNITS
+        # Opacus would let a gradient through that is not finite.
+        records[~torch.linalg.vector_norm(records, dim=1).isfinite()] = 0
+        vars(self._flat).update(grad_sample=records, summed_grad=None)
+        self._optimizer.max_grad_norm = bound * _UNITS
+        self._optimizer.clip_and_accumulate()
+        total: Tensor = vars(self._flat)["summed_grad"]
+        return total / _UNITS
 
 
 class OpacusGradients(Gradients):
@@ -65,13 +71,15 @@ class OpacusGradients(Gradients):
         if self.bounds is None:
             return (weights[:, :, None] @ self.records)[:, :, 0]
         messages = self.records.new_zeros(*weights.shape[:2], self.records.shape[3])
+        clipper = _Clipper(messages[0, 0])
         for run, bound in enumerate(self.bounds):
             for unit, (records, own) in enumerate(
                 zip(self.records[run], weights[run], strict=True)
             ):
                 # Opacus gives plain sums, so it gets the rows of one weight at a time.
                 for weight in own[own != 0].unique():
-                    messages[run, unit] += weight * _clipped_sum(records[own == weight], bound)
+                    total = clipper.clipped_sum(records[own == weight], bound)
+                    messages[run, unit] += weight * total
         return messages
 
     def total(self, weights: Tensor) -> Tensor:

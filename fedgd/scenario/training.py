@@ -90,7 +90,7 @@ class Model(Section):
     def is_network(self) -> bool:
         if not isinstance(self.name, str):
             return self.name is not None
-        return self.name in NETWORKS or ":" in self.name
+        return self.name in NETWORKS or ":" in self.name or self.name.startswith(InMemory.PREFIX)
 
     @model_validator(mode="after")
     def _check_network_keys(self) -> Self:
@@ -109,7 +109,7 @@ class Model(Section):
 
     def anchored(self, folder: Path) -> Self:
         def anchor(code: Any) -> Any:
-            if not isinstance(code, str) or ":" not in code or code.startswith(InMemory.PREFIX):
+            if not isinstance(code, str) or ":" not in code:
                 return code
             return str(folder.absolute() / os.path.expanduser(code))  # noqa: PTH111 (never raises)
 

@@ -128,7 +128,8 @@ MODULES = {
 
 
 @pytest.mark.parametrize("name", MODULES)
-def test_gradients_match_plain_autograd(name):
+def test_gradients_match_plain_autograd(name, monkeypatch):
+    monkeypatch.setattr("fedgd.models.network.kernels.LARGE", 0)
     build, shape, way = MODULES[name]
     model, module = network(build, shape)
     assert way in model.method
@@ -139,6 +140,7 @@ def test_gradients_match_plain_autograd(name):
 @pytest.mark.parametrize("name", ["cnn on small images", "flattened by view", "residual in place"])
 def test_large_batches_of_images_skip_the_patches_and_give_the_same(name, monkeypatch):
     monkeypatch.setattr("fedgd.models.network.survey._CACHED_PATCHES", 0)
+    monkeypatch.setattr("fedgd.models.network.kernels.LARGE", 0)
     model, module = network(MODULES[name][0], IMAGE)
     assert model.survey.training.taking(2) is not model.survey.training.usual
     assert_matches_autograd(model, module, IMAGE)

@@ -38,24 +38,28 @@ def cnn(
 ) -> nn.Module:
     """On 28×28 images, by default, the network of Tramèr and Boneh (ICLR 2021).
 
-    Convolutions past the second, and those on a map too small for their stride, are 3×3.
+    Convolutions past the second, and all on images under 20 pixels a side, are 3×3.
     """
+    layers: list[nn.Module] = []
+    side = math.isqrt(shape[0])
+    if len(shape) == 2 or (shape == (side**2,) and side >= 8):  # Grey images, perhaps in a table.
+        shape = (1, *shape) if len(shape) == 2 else (1, side, side)
+        layers = [nn.Flatten(), nn.Unflatten(1, shape)]
     if len(shape) != 3:
         raise InputError(
             f'model.name = "cnn" needs images, as [channels, height, width], but a row here has '
             f'the shape {list(shape)}. Use "mlp" for a table.'
         )
     depth, *sides = shape
-    strided = [(8, 2, 2), (4, 2, 0)]
-    layers: list[nn.Module] = []
+    strided = [(8, 2, 2), (4, 2, 0)] if min(sides) >= 20 else []
     for number, width in enumerate(channels):
-        fits = number < len(strided) and min(sides) > strided[number][0]
-        size, stride, padding = strided[number] if fits else (3, 1, 1)
+        size, stride, padding = strided[number] if number < len(strided) else (3, 1, 1)
         layers += [nn.Conv2d(depth, width, size, stride, padding), ACTIVATIONS[activation]()]
         depth, sides = width, [(side + 2 * padding - size) // stride + 1 for side in sides]
-        if min(sides) > 1:
-            layers.append(nn.MaxPool2d(2, stride=1))
-            sides = [side - 1 for side in sides]
+        if stride == 2 or min(sides) >= 4:
+            step = 2 // stride  # What the convolution did not halve, the pooling does.
+            layers.append(nn.MaxPool2d(2, step))
+            sides = [(side - 2) // step + 1 for side in sides]
     return nn.Sequential(*layers, *_dense(depth * math.prod(sides), hidden, outputs, activation))
 
 

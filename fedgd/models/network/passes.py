@@ -20,6 +20,7 @@ from torch.overrides import TorchFunctionMode, redispatch_function
 
 from fedgd.models.forms import Dense, Form, merge
 from fedgd.models.network.dropout import DROPOUTS, masks
+from fedgd.models.network.kernels import kernel
 from fedgd.models.network.layers import RULES, Forms, Layer, Site
 from fedgd.models.network.parameters import Layout
 from fedgd.models.network.recurrent import RECURRENT
@@ -72,15 +73,7 @@ class ChannelsLastMode(TorchFunctionMode):
         return self.call(func, args, kwargs or {})
 
     def call(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        return _pooled(*args, **kwargs) if func is F.max_pool2d else func(*args, **kwargs)
-
-
-def _pooled(input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-    """Pooling's derivative is several times faster on a gradient that is channels-last too."""
-    result: Tensor = F.max_pool2d(input, *args, **kwargs)
-    if result.requires_grad and result.ndim == 4:
-        result.register_hook(lambda g: g.contiguous(memory_format=torch.channels_last))
-    return result
+        return (kernel(func, args) or func)(*args, **kwargs)
 
 
 class LayerMode(ChannelsLastMode):
@@ -115,13 +108,8 @@ class _Dispatch(LayerMode):
                 return self._for_all(layer.x, lambda x: apply(x, site))
         elif func in DROPOUTS and self.work.seeds is not None:
             return self._dropout(DROPOUTS[func], self.work.seeds, *args, **kwargs)
-        elif func is F.max_pool2d and args and args[0].ndim == 4:
-
-            def pool(x: Tensor) -> Tensor:
-                result = _pooled(x.flatten(0, 2), *args[1:], **kwargs)
-                return result.view(*x.shape[:3], *result.shape[1:])
-
-            return self._for_all(args[0], pool)
+        elif faster := kernel(func, args, self.work.x.shape[:2].numel()):
+            return self._for_all(args[0], lambda x: faster(x, *args[1:], **kwargs))
         elif func is F.scaled_dot_product_attention:
             with sdpa_kernel(SDPBackend.MATH):  # vmap would loop over the fused kernels.
                 return func(*args, **kwargs)
@@ -253,13 +241,13 @@ class Looped(Pass):
         buffers = {name: buffer.clone() for name, buffer in self.module.named_buffers()}
         if not self.channels_last:
             return self.layout.call(self.module, parameters | buffers, x)
-        kernels = {
+        filters = {
             name: value.to(memory_format=torch.channels_last)
             for name, value in parameters.items()
             if value.ndim == 4
         }
         with ChannelsLastMode():
-            return self.layout.call(self.module, parameters | kernels | buffers, x)
+            return self.layout.call(self.module, parameters | filters | buffers, x)
 
     @torch.no_grad()
     def outputs(self, work: Work) -> Tensor:
