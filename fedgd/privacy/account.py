@@ -75,12 +75,20 @@ class Account:
         multiplier = self.release.multiplier / exposure.sensitivity
         return replace(self.release, multiplier=multiplier, rate=exposure.rate)
 
-    def _spent(self, exposure: Exposure, rounds: int) -> float:
-        return accounting.epsilon(self.release_of(exposure), rounds * exposure.steps, self.delta)
+    def _spent(self, exposure: Exposure, rounds: int, enough: float = 0) -> float:
+        release, count = self.release_of(exposure), rounds * exposure.steps
+        return accounting.epsilon(release, count, self.delta, enough)
 
     def spent(self, rounds: int) -> float:
         """The largest ε of any client that is charged for this many rounds."""
-        return max(self._spent(exposure, rounds) for exposure in self.exposures.worst)
+        return self._most(rounds)[0]
+
+    def _most(self, rounds: int) -> tuple[float, Exposure]:
+        most, worst = 0.0, self.exposures.worst[0]
+        for exposure in self.exposures.worst:
+            if (spent := self._spent(exposure, rounds, enough=most)) > most:
+                most, worst = spent, exposure
+        return most, worst
 
     def spent_by_client(self, charged: Ints) -> Floats:
         """Exact for the busiest client of each group, and an upper bound for the others."""
@@ -109,9 +117,8 @@ class Account:
     def calibrated(self, target: float, rounds: int) -> "Account":
         """With the least noise at which `rounds` spend no more than the target."""
         account = self.with_multiplier(0.0)
-        while account.spent(rounds) > target:
-            exposure = next(e for e in self.exposures.worst if account._spent(e, rounds) > target)
-            multiplier = self._multiplier_for(exposure, target, rounds)
+        while (most := account._most(rounds))[0] > target:
+            multiplier = self._multiplier_for(most[1], target, rounds)
             account = self.with_multiplier(max(multiplier, account.release.multiplier * 1.0005))
         return account
 

@@ -13,6 +13,8 @@ from scipy.special import log_ndtr, ndtr, ndtri
 
 from fedgd.randomness import Floats, Ints
 
+SMALLEST_TIGHT_DELTA = 1e-10
+"""Under this, the rounding in composed loss distributions may overstate ε by over 1%."""
 RENYI_ORDERS = (*range(2, 33), 40, 48, 64, 96, 128, 192, 256)
 
 
@@ -33,9 +35,10 @@ class Release:
         if not (0 <= self.multiplier < math.inf and 0 < self.rate <= 1):
             raise ValueError(f"cannot account for {self}")
 
-    @property
-    def tight(self) -> bool:
-        return self.noise == "gaussian" and (self.population is None or self.rate == 1)
+    def is_tight(self, delta: float) -> bool:
+        """Whether its ε is within 1% of the true one."""
+        sampled_tightly = self.population is None and delta >= SMALLEST_TIGHT_DELTA
+        return self.noise == "gaussian" and (self.rate == 1 or sampled_tightly)
 
 
 def _gaussian_delta(epsilon: Floats | float, tau: Floats | float) -> Any:
@@ -120,13 +123,15 @@ def _by_loss_distribution(
     return min(known, found)
 
 
-def _refined(uses: Sequence[tuple[Release, int]], delta: float, known: float) -> float:
+def _refined(
+    uses: Sequence[tuple[Release, int]], delta: float, known: float, enough: float = 0
+) -> float:
     """Tighten the upper bound `known`, on grids scaled to it so that memory stays bounded."""
     root = math.sqrt(sum(count for _, count in uses))
     widest = max(np.logaddexp(0, math.log(release.rate) + _span(release)) for release, _ in uses)
     finest = float(widest) / (4000 + 80 * root)
     for coarse in (10, 1):
-        while known > 1e-6:
+        while known > max(enough, 1e-6):
             # Each release adds about grid²/6 to the variance τ² of the total privacy loss.
             wanted = min(0.025 * gaussian_tau(known, delta) / root, 5e-4 * known)
             grid = coarse * max(wanted, finest)
@@ -145,8 +150,8 @@ def _span(release: Release) -> float:
 
 
 @lru_cache(maxsize=4096)
-def epsilon(release: Release, count: int, delta: float) -> float:
-    """What `count` uses spend."""
+def epsilon(release: Release, count: int, delta: float, enough: float = 0) -> float:
+    """What `count` uses spend. The bound is not tightened further once it is down to `enough`."""
     if not 0 < delta < 1:
         raise ValueError(f"cannot account at δ = {delta}")
     if count == 0 or release.multiplier == 0:
@@ -156,7 +161,9 @@ def epsilon(release: Release, count: int, delta: float) -> float:
         return known
     if release.population:
         return min(known, _by_renyi(release, count, delta))
-    return _refined([(release, count)], delta, known)
+    if delta < SMALLEST_TIGHT_DELTA and release.noise == "gaussian":
+        known = min(known, _by_renyi(release, count, delta))
+    return _refined([(release, count)], delta, known, enough)
 
 
 def composed_epsilon(uses: Sequence[tuple[Release, int]], delta: float) -> float:

@@ -43,6 +43,11 @@ class Mechanism:
         return 0.0 if self.terms.mechanism == "duchi" else self.account.delta
 
     @property
+    def hides_cohort(self) -> bool:
+        """Whether ε would be void if it were told who took part."""
+        return self.secret_cohort and self.account.exposures.groups[0].rate < 1
+
+    @property
     def epsilon(self) -> float:
         """The most that a run can spend."""
         return self.account.spent(self.cap)
@@ -84,8 +89,9 @@ def choose_delta(terms: Privacy, sizes: Ints) -> float:
     units = int(sizes.sum()) if terms.unit == "record" else len(sizes)
     safe = 10.0 ** -max(5, math.ceil(math.log10(units)) + 1)
     if terms.delta is None:
-        return 1e-5 if units < 100_000 else safe
-    if terms.delta * units >= 1 or terms.delta > 0.01:
+        return safe
+    # The customary 1e-5 is taken for as long as it is under 1/units at all.
+    if terms.delta * units >= (1 if terms.delta <= 1e-5 else 0.5) or terms.delta > 0.01:
         raise InputError(
             f"privacy.delta = {terms.delta:g} is too large for {units} {terms.unit}s: publishing "
             f"each whole with that chance would meet it. Keep δ well below both 1/{units} and "
@@ -134,8 +140,10 @@ def build_mechanism(
     in_sum = in_message * cohorts.weights
     # For a record only its batch is secret: the client's other rows show when it took part.
     rates = batches.rates if record else np.full(clients, cohorts.rate if secret_cohort else 1.0)
+    # A sample of fixed size holds one client in place of another, so a light one is no safer.
+    alike = local or fixed_cohort
     exposures = Exposures.of(
-        rates, np.ones(clients) if local else in_sum, steps if record else np.ones_like(steps)
+        rates, np.ones(clients) if alike else in_sum, steps if record else np.ones_like(steps)
     )
     release = Release(terms.mechanism, 0.0, population=clients if fixed_cohort else None)
     account = Account(release, exposures, choose_delta(terms, batches.sizes))

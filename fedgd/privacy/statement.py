@@ -28,8 +28,8 @@ def statement(mechanism: Mechanism, seeded: bool, repeats: int, quorum: int) -> 
         f"Protects each {terms.unit} ({neighbours(mechanism)}) from {ADVERSARIES[terms.trust]}.",
         "Public: the number of clients, their sizes, and every setting of the scenario.",
     ]
-    if mechanism.secret_cohort and mechanism.account.exposures.groups[0].rate < 1:
-        lines.append("Who took part in each round must stay secret.")
+    if mechanism.hides_cohort:
+        lines.append("Who took part in each round must stay secret, so it is not reported.")
     if quorum:
         lines.append(
             f"Each round needs {quorum} honest clients. The secure sum is modelled, not run."
