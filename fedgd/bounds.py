@@ -52,6 +52,8 @@ class Problem:
     """λ"""
     radius: float = math.inf
     """R"""
+    start_norm: float = 0.0
+    """‖w₀‖, which a network may have outside the ball."""
     projects: bool = False
     """Whether the projection may ever act."""
     interior: bool = True
@@ -73,12 +75,13 @@ class Problem:
         if not self.l2:
             return self.loss_second_moment
         if self.radius < math.inf:
-            pull = self.l2 * self.radius
+            pull = self.l2 * max(self.radius, self.start_norm)
             return self.loss_second_moment + 2 * self.gradient_bound * pull + pull**2
         if self.departure or self.step * self.l2 > ROUNDING:
             return math.inf
-        # From w₀ = 0, steps with ηλ ≤ 1 keep √E‖λw‖² under L₀ (Minkowski).
-        return 4 * self.loss_second_moment
+        # Steps with ηλ ≤ 1 keep √E‖λw‖² under the larger of λ‖w₀‖ and L₀ (Minkowski).
+        length = math.sqrt(self.loss_second_moment)
+        return (length + max(self.l2 * self.start_norm, length)) ** 2
 
     @property
     def exact(self) -> bool:

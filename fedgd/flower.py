@@ -108,10 +108,13 @@ class PrivacyMod:
         key, sent = _only_arrays(message)
         sent = ArrayRecord(dict(sent.items()))  # the app may change the message's own record
         start = _flatten(sent, sent)
-        reply = call_next(message, context)
-        if reply.has_error():
-            return Message(Error(reply.error.code, "the client failed"), reply_to=message)
-        update = torch.from_numpy(_flatten(_only_arrays(reply)[1], sent) - start)[None, None]
+        try:
+            change = _flatten(_only_arrays(call_next(message, context))[1], sent) - start
+        except Exception:
+            # Why a client fails, and even that it does, may depend on its data.
+            log(WARNING, "The client failed, so it sends noise alone", exc_info=True)
+            change = np.zeros_like(start)
+        update = torch.from_numpy(change)[None, None]
         factor = clip_factors(update.norm(), torch.tensor(self._privacy.clip, dtype=update.dtype))
         noisy = self._stage.perturbation.apply(
             (update * factor).nan_to_num(0, 0, 0),
@@ -170,6 +173,8 @@ class UnbiasedDescent(FedAvg):
         }
         self._descent: Descent | None = None
         self._nodes: list[int] = []
+        self._spent: list[Any] = []
+        """The ε that clients have reported."""
         _plan(1, clients, self._settings)  # a wrong setting is refused now, not in round 1
 
     def configure_train(
@@ -178,7 +183,7 @@ class UnbiasedDescent(FedAvg):
         w = _flatten(arrays, arrays)
         if self._descent is None or server_round == 1:
             plan = _plan(len(w), self._clients, self._settings)
-            self._descent = Descent(Stack([plan]), Randomness(None))
+            self._descent, self._spent = Descent(Stack([plan]), Randomness(None)), []
         if self._descent.finished:
             raise InputError(f"this strategy was made for {self._descent.round} rounds")
         while len(nodes := sorted(grid.get_node_ids())) < self._clients and not self._nodes:
@@ -200,7 +205,7 @@ class UnbiasedDescent(FedAvg):
     ) -> tuple[ArrayRecord | None, MetricRecord | None]:
         descent = self._descent
         assert descent is not None
-        total, spent = np.zeros_like(descent.w), []
+        total = np.zeros_like(descent.w)
         for reply in sorted(replies, key=lambda reply: reply.metadata.src_node_id):
             try:
                 update = descent.w - _flatten(_only_arrays(reply)[1], self._sent)
@@ -209,7 +214,7 @@ class UnbiasedDescent(FedAvg):
             if reply.metadata.src_node_id in self._asked and np.isfinite(update).all():
                 self._asked.remove(reply.metadata.src_node_id)
                 total += update
-                spent += [
+                self._spent += [
                     m["epsilon"] for m in reply.content.metric_records.values() if "epsilon" in m
                 ]
         if self._asked:
@@ -218,6 +223,7 @@ class UnbiasedDescent(FedAvg):
         metrics = MetricRecord(
             {"second_moment": float(descent.second_moments[descent.round - 1, 0])}
         )
-        if spent:
-            metrics["epsilon"] = float(np.max(spent))
+        if self._spent:
+            self._spent = [float(np.max(self._spent))]
+            metrics["epsilon"] = self._spent[0]
         return _unflatten(descent.w[0], self._sent), metrics

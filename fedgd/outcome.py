@@ -86,7 +86,13 @@ class Outcome:
             summary["privacy"] |= {
                 "epsilon": spent.max(),
                 "by_client": spent,
-                "outside_epsilon": OBSERVED_KEYS,
+                "outside_epsilon": [*OBSERVED_KEYS, *["second_moment"] * (plan.repeats > 1)],
+                "outside_epsilon_columns": [
+                    *OBSERVED_COLUMNS,
+                    *("measured", "measured_low", "measured_high"),
+                    *["second_moment"] * (plan.repeats > 1),
+                    *["clients"] * plan.privacy.hides_cohort,
+                ],
             }
         filled: Summary = strict(summary)
         return filled
@@ -128,6 +134,8 @@ class Outcome:
         if labels and len(data.train) and len(sizes) <= MAX_CLIENTS_DESCRIBED:
             parts = np.split(data.train.y, sizes.cumsum()[:-1])
             counts = [np.bincount(part, minlength=len(labels)) for part in parts]
+        if self.plan.privacy and self.plan.privacy.hides_cohort:
+            return {"rounds_taken": None, "rounds_asked": None, "label_counts": counts}
         asked = self.descent.rounds_taken(self.runs.start)
         return {"rounds_taken": asked - self.missed, "rounds_asked": asked, "label_counts": counts}
 

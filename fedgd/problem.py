@@ -24,7 +24,7 @@ def describe_problem(
 ) -> Problem:  # fmt: skip
     """All but the step."""
     l2, constants = scenario.model.l2, model.constants(radius, pooled.curvature if pooled else None)
-    longest = constants.gradient_bound
+    longest, start = constants.gradient_bound, model.start()
     messages = estimator.worst_messages(longest)
     local = scenario.clients.trains_locally
     clipping, bias = _clipping(estimator, longest)
@@ -42,6 +42,7 @@ def describe_problem(
         gradient_bound=min(longest, estimator.clip),
         l2=l2,
         radius=radius,
+        start_norm=float(np.linalg.norm(start)),
         projects=radius < math.inf,
         interior=radius == math.inf or by_penalty < radius,
         departure=_departure(scenario),
@@ -50,7 +51,6 @@ def describe_problem(
     )
     if pooled is None:
         return problem
-    start = model.start()
     starting_value = float(pooled.value(start[None])[0])
     if optimum is None:
         return replace(problem, starting_gap=starting_value)

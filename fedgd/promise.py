@@ -133,7 +133,9 @@ def _privacy(plan: Plan) -> Summary | None:
     releases = [account.release_of(exposure) for exposure in account.exposures.worst]
     # A secret cohort is thinned by dropouts too, which the account does not count on.
     thinned = privacy.secret_cohort and cohorts.survival < 1
-    tight = all(r.tight for r in releases) and not (account.exposures.merged or thinned)
+    tight = all(r.is_tight(account.delta) for r in releases) and not (
+        account.exposures.merged or thinned
+    )
     seeded = plan.scenario.seed is not None
     return {
         "epsilon": privacy.epsilon,

@@ -9,7 +9,7 @@ import safetensors.torch
 import torch
 
 from fedgd import folder
-from fedgd.outcome import OBSERVED_COLUMNS, Columns
+from fedgd.outcome import Columns
 from fedgd.promise import Summary
 from fedgd.reporting import render
 from fedgd.scenario import Scenario
@@ -38,12 +38,16 @@ class Result:
         return pandas.DataFrame(self.columns).astype({"round": int})
 
     def save(self, path: Path) -> None:
-        observed = [name for name in self.columns if name in OBSERVED_COLUMNS or "measured" in name]
+        privacy = self.summary["privacy"]
+        outside = privacy["outside_epsilon_columns"] if privacy else ()
+        # An earlier summary's smaller ε must never stand beside this model.
+        for name in (folder.SUMMARY, folder.REPORT, folder.HISTORY):
+            (path / name).unlink(missing_ok=True)
         weights = {key: value.detach().cpu().clone(memory_format=torch.contiguous_format)
                    for key, value in self.model.state_dict().items()}  # fmt: skip
         folder.write(path / folder.MODEL, safetensors.torch.save(weights))
         folder.write(path / folder.CODING, folder.to_json(self.coding))
-        history = folder.to_csv(self.columns, observed if self.summary["privacy"] else [])
+        history = folder.to_csv(self.columns, [name for name in self.columns if name in outside])
         folder.write(path / folder.HISTORY, history)
         folder.write(path / folder.REPORT, render(self.summary, self.columns))
         folder.write(path / folder.SUMMARY, folder.to_json(self.summary))

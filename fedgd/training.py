@@ -166,6 +166,11 @@ class Training:
             signal.signal(signal.SIGINT, previous)
 
     def _finish(self, failure: BaseException | None) -> Result:
+        if self.path and isinstance(failure, InputError) and not self.descent.released:
+            # Nothing happened, so the folder is left free for the corrected scenario.
+            for name in (folder.CHECKPOINT, folder.LEDGER, folder.SCENARIO):
+                (self.path / name).unlink(missing_ok=True)
+            raise failure
         outcome = Outcome(self.descent, 0, self.trace, self.strategy.faults, self.strategy.missed)
         summary = outcome.summary(probe=failure is None)
         summary["seconds_per_round"] = steady_seconds(self.seconds)

@@ -95,3 +95,20 @@ def test_the_strategy_is_unbiased_under_sampling():
         [rounds / 4] * 4, abs=6 * (rounds * 3 / 16) ** 0.5
     )
     assert 0 in [metrics["second_moment"] for metrics in result.train_metrics_clientapp.values()]
+
+
+def test_a_client_that_fails_sends_noise_and_no_reason(tmp_path):
+    def fail(client):
+        raise ValueError("a private value")
+
+    mod = PrivacyMod(epsilon=1.0, rounds=1, clip=1.0, ledgers=tmp_path)
+    assert ask(grid_of(moving(fail, [mod]), 1), 3).content["arrays"]["w"].numpy().all()
+
+
+def test_the_logged_epsilon_is_the_most_that_any_client_has_spent(tmp_path):
+    mod = PrivacyMod(epsilon=8.0, rounds=12, clip=1.0, ledgers=tmp_path)
+    strategy = UnbiasedDescent(clients=8, rounds=12, per_round=2)
+    result = strategy.start(grid_of(moving(lambda _: 1, [mod]), 8), start(1), 12)
+    spent = [metrics.get("epsilon", 0) for metrics in result.train_metrics_clientapp.values()]
+    assert spent == sorted(spent)
+    assert spent[-1] > 0

@@ -268,3 +268,20 @@ def test_names_stay_text_in_a_self_contained_report(tmp_path):
     page = (tmp_path / "run/report.html").read_text(encoding="utf-8")
     assert "&lt;script&gt;" in page
     assert not any(markup in page for markup in ("<script", "<b>", "<i>", "http", "src="))
+
+
+def test_a_new_model_never_stands_beside_an_earlier_smaller_epsilon(tmp_path):
+    with pytest.raises(Interrupted):
+        fedgd.run(PRIVATE, out=tmp_path, on_round=at(2, lambda: signal.raise_signal(signal.SIGINT)))
+    (tmp_path / "report.html.part").mkdir()
+    with pytest.raises(fedgd.FedgdError, match="cannot write"):
+        fedgd.run(PRIVATE, out=tmp_path, resume=True)
+    assert not (tmp_path / "summary.json").exists()
+    (tmp_path / "report.html.part").rmdir()
+    assert fedgd.run(PRIVATE, out=tmp_path, resume=True).summary["privacy"]["epsilon"] > 0.99
+
+
+def test_a_run_that_is_refused_at_its_start_leaves_its_folder_free(tmp_path):
+    with pytest.raises(fedgd.InputError, match="GPU"):
+        fedgd.run(SCENARIO, {"device": "cuda:99"}, out=tmp_path)
+    assert not [*tmp_path.iterdir()]

@@ -21,8 +21,10 @@ import fedgd
 from fedgd.block import Block
 from fedgd.observer.bias import Probe
 from fedgd.privacy.accounting import Release, epsilon
+from fedgd.privacy.mechanism import choose_delta
 from fedgd.randomness import Randomness
 from fedgd.reporting.findings import upward
+from fedgd.scenario import Privacy
 from fedgd.stack import Stack
 
 SIZES = np.array([10, 20, 30, 40])
@@ -204,7 +206,7 @@ def test_the_default_run_is_private_unbiased_informative_and_accurate(tmp_path):
     assert "only simulates ε" in said
     assert "other 9 are outside ε" in said
     assert "guarantee" in summary["privacy"]["outside_epsilon"]
-    assert "outside epsilon: objective" in (tmp_path / "rounds.csv").read_text()
+    assert "outside epsilon: second_moment objective" in (tmp_path / "rounds.csv").read_text()
     assert "outside ε" in (tmp_path / "report.html").read_text()
 
 
@@ -236,3 +238,23 @@ def test_the_hospitals_beat_the_published_accuracy(budget, accuracy):
     ).summary
     assert summary["final"]["mean_client_accuracy"] >= accuracy
     assert summary["privacy"]["epsilon"] <= budget
+
+
+def test_a_secret_sample_is_not_reported_and_a_light_client_is_no_safer_in_a_fixed_one():
+    fixed = {"clients.sampling": "fixed", "clients.weights": "rows", "repeats": 2}
+    summary = train(silent(), BASE | CLIENT | CENTRAL | HALF | fixed)[1].summary
+    assert summary["clients"]["rounds_taken"] is summary["clients"]["rounds_asked"] is None
+    assert {"clients", "second_moment"} <= set(summary["privacy"]["outside_epsilon_columns"])
+    assert summary["privacy"]["by_client"] == [summary["privacy"]["epsilon"]] * 4
+
+
+@pytest.mark.parametrize(("rows", "delta"), [(10_000, 1e-5), (10_001, 1e-6), (10**6, 1e-7)])
+def test_the_default_delta_is_well_below_one_over_the_units(rows, delta):
+    assert choose_delta(Privacy(epsilon=1.0), np.array([rows])) == pytest.approx(delta)
+
+
+@pytest.mark.parametrize("radius", [1.0, math.inf])
+def test_a_networks_start_counts_in_its_second_moment(radius):
+    settings = {"model.name": "mlp", "model.l2": 0.1, "privacy.clip": 0.01, "server.radius": radius}
+    result = fedgd.run("default", settings | {"server.step": 0.1, "rounds": 3, "seed": 0})
+    assert result.summary["second_moment"]["verdict"] == "holds"

@@ -294,3 +294,15 @@ def test_the_four_hospitals_train_and_the_bound_is_close():
     assert summary["final"]["test_accuracy"] >= 0.78
     assert summary["guarantee"]["verdict"] == "holds"
     assert summary["guarantee"]["bound"] < 3 * summary["guarantee"]["measured"]
+
+
+@pytest.mark.parametrize("condition", [1.0, 2.0, 10.0])
+def test_rounding_never_violates_a_bound_that_falls_to_nothing(condition):
+    data = {"source": "quadratic", "dimension": 2, "condition": condition}
+    verdicts = {entry["verdict"] for entry in fedgd.run({"data": data}).summary["bounds"]}
+    assert verdicts == {"holds", "not applicable"}
+
+
+def test_a_dropout_too_rare_to_be_drawn_is_not_taken_for_a_bias():
+    summary = train(toy(), {"clients.dropout": 1e-5, "model.l2": 0.1, "rounds": 10})[1].summary
+    assert summary["guarantee"]["verdict"] == "holds"

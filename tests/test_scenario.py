@@ -31,6 +31,8 @@ WINE = {"data": {"source": "wine"}}
         ("clients.dropout=1", "clients.dropout = 1 should be less than 1"),
         ("server.step=nan", "server.step"),
         ("clients.per_round=11", "more than the 10 clients"),
+        ("server.radius=1e300", "outside the range"),
+        ("clients.batch=99999999999999999999", "clients.batch"),
         ("clients=4", "clients must be a table"),
         ("privacy.unit=client", "give privacy.epsilon"),
         ("rounds", "is not KEY=VALUE"),
@@ -63,6 +65,8 @@ def test_a_files_paths_are_relative_to_it_and_typed_ones_to_the_shell(tmp_path, 
     monkeypatch.chdir(tmp_path)
     data = load_scenario("study/s.toml", {"data.test": "c.csv"}).data
     assert (data.source, data.test) == (str(tmp_path / "study/a.csv"), str(tmp_path / "c.csv"))
+    listed = load_scenario("study/s.toml", {"data.source": ["d.csv"]}).data.source
+    assert listed == (str(tmp_path / "d.csv"),)
 
 
 def test_unreadable_files_are_named(tmp_path):

@@ -56,9 +56,10 @@ class Probe:
 
     @property
     def too_rare(self) -> bool:
-        """Whether a heavy client is drawn so seldom that its absence would look like a bias."""
+        """Whether a heavy client is heard, or missed, too seldom for a t-test to be valid."""
         cohorts = self.plan.estimator.cohorts
-        return bool(self.draws / 2 * cohorts.rate * cohorts.survival < 10 * cohorts.shares.max())
+        heard, seen = cohorts.rate * cohorts.survival, self.draws / 2 / cohorts.shares.max()
+        return bool(seen * heard < 10 or 0 < seen * (1 - heard) < 10)
 
     def unbiasedness(self, objective: Objective, w: Floats) -> BiasTest:
         """A rejection must repeat on fresh draws, so a false alarm has chance near 1e-6."""

@@ -179,7 +179,8 @@ class Trace:
         """The bound, plus what rounding and the certificate of f* may add to the measurement."""
         slack, error = (self.optimum.slack, self.optimum.error) if self.optimum else (0.0, 0.0)
         if quantity.measure == "distance":
-            return (np.sqrt(bound) + error) ** 2 * (1 + 1e-9)
+            drift = ROUNDING * self.plan.rounds * math.sqrt(self.starting(quantity))
+            return (np.sqrt(bound) + error + drift) ** 2 * (1 + 1e-9)
         return bound * (1 + 1e-9) + self.rounding + (slack if quantity.measure == "gap" else 0)
 
     def state(self) -> dict[str, NDArray[Any]]:

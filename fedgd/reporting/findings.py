@@ -96,7 +96,7 @@ def findings(s: Summary) -> list[Finding]:
             "This is an estimate, not a guarantee."
         )
         found.append(Finding("Estimate", text, observed=True))
-    found.append(_second_moment(s["second_moment"]))
+    found.append(_second_moment(s["second_moment"], s["repeats"]))
     found += filter(None, (_bias(s), _clipping(s), _privacy(s), _model(s), _forecast(s)))
     return found
 
@@ -122,14 +122,14 @@ def _bound(topic: str, entry: Summary) -> Finding:
     return Finding(topic, f"{text}.", entry["verdict"], observed=True)
 
 
-def _second_moment(entry: Summary) -> Finding:
+def _second_moment(entry: Summary, repeats: int) -> Finding:
     measured = "" if entry["measured"] is None else f"mean ‖g‖² {number(entry['measured'])}"
     if entry["bound"] is None:
         text = f"{measured}{'; ' * bool(measured)}{entry['reason']}."
     else:
         reason = f"; {entry['reason']}" if entry["verdict"] not in ("holds", None) else ""
         text = f"{measured}{', ' * bool(measured)}L² = {number(entry['bound'])}{reason}."
-    return Finding("E‖g‖² ≤ L²", text, entry["verdict"])
+    return Finding("E‖g‖² ≤ L²", text, entry["verdict"], observed=bool(measured) and repeats > 1)
 
 
 def _forecast(s: Summary) -> Finding | None:

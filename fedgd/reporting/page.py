@@ -30,7 +30,7 @@ def render(s: Summary, columns: Columns) -> str:
         ("Convergence against the bound", checked, True),
         ("The objective", unchecked, True),
         ("The true gradient", gradient, True),
-        ("‖g‖² against L²", figures.second_moment(s, columns), False),
+        ("‖g‖² against L²", figures.second_moment(s, columns), s["repeats"] > 1),
         ("Accuracy of each round's iterate", accuracy, True),
         ("The update's cosine with −∇f", figures.simple(columns, "update_cosine", "cosine"), True),
         ("Privacy spent", figures.simple(columns, "epsilon", "ε"), False),
@@ -57,7 +57,7 @@ def _clients(s: Summary) -> list[Summary]:
         {
             "name": clients["names"][i],
             "rows": sizes[i],
-            "rounds": clients["rounds_taken"][i],
+            "rounds": clients["rounds_taken"][i] if clients["rounds_taken"] else "secret",
             "epsilon": spent[i] if spent else None,
             "labels": clients["label_counts"][i] if clients["label_counts"] else [sizes[i]],
         }

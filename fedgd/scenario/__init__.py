@@ -35,7 +35,7 @@ class Scenario(Section):
     """How many rounds to run. "auto" chooses from the privacy budget."""
     repeats: Annotated[Count, Field(le=MAX_REPEATS)] | None = None
     """Independent runs on the same data and start. Left out: 10 if a verdict needs them, else 1."""
-    seed: Annotated[Whole, Field(lt=2**63)] | None = None
+    seed: Whole | None = None
     """Fixes every draw. Left out: fresh entropy, which a private run needs and never stores."""
     device: Annotated[str, Field(pattern=r"^(cpu|cuda(:\d+)?)$")] = "cpu"
     """Where clients compute: "cpu" or "cuda"."""

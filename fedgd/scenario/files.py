@@ -63,7 +63,10 @@ def load_scenario(source: Source = None, overrides: Mapping[str, Any] | None = N
         return from_file
     typed_here, values = as_values(scenario.anchored(Path.cwd())), as_values(from_file)
     for key, value in overrides.items():
-        if isinstance(value, str | os.PathLike) and (found := _lookup(typed_here, key)) is not None:
+        if (
+            isinstance(value, str | os.PathLike | list | tuple)
+            and (found := _lookup(typed_here, key)) is not None
+        ):
             _assign(values, key, found)
     return Scenario.model_validate(values)
 
@@ -190,11 +193,11 @@ def _explain(failure: ValidationError) -> str:
     key = ".".join(names)
     if first["type"] == "missing":
         return f"{'data.source' if key == 'data' else key} is required"
-    if first["type"] == "value_error":
-        return f"{key or 'scenario'}: {first['msg'].removeprefix('Value error, ')}"
+    own = [error for error in errors if list(error["loc"][: len(names)]) == names]
+    if reason := next((error["msg"] for error in own if error["type"] == "value_error"), None):
+        return f"{key or 'scenario'}: {reason.removeprefix('Value error, ')}"
     if first["type"] == "model_type":
         return f"{key} must be a table: write [{key}] with its keys, or --set {key}.KEY=VALUE"
-    own = [error for error in errors if list(error["loc"][: len(names)]) == names]
     wants = dict.fromkeys(error["msg"].removeprefix("Input should be ") for error in own)
     words = words_of(keys[key].annotation)
     given = first["input"]

@@ -25,7 +25,7 @@ class Privacy(Section):
     noise_multiplier: NonNegative | None = None
     """Noise over sensitivity. With `epsilon` too, the run stops before it passes the budget."""
     delta: Annotated[float, Field(strict=True, ge=1e-12, lt=1)] | None = None
-    """Left out: 1e-5, or a tenth of 1/units from 100,000 protected units on."""
+    """Left out: 1e-5, or past 10,000 protected units, the power of ten under 0.1/units."""
     unit: Literal["record", "client"] = "record"
     """What is protected: one row, or all of one client's rows."""
     trust: Literal["local", "central", "distributed"] = "local"
