@@ -40,6 +40,8 @@ def run(
     """Ask the server for a run, and exit with that run's status."""
     job = services.ask_for_run(ServerFolder(folder), new)
     print(job.message, file=sys.stderr if job.status else sys.stdout)
+    if job.resumable:
+        print(f"The next `run` resumes {job.run}; `run --new` starts afresh.", file=sys.stderr)
     raise typer.Exit(job.status or 0)
 
 

@@ -3,7 +3,6 @@
 import logging
 import sqlite3
 import tomllib
-from functools import lru_cache
 from pathlib import Path
 
 import numpy as np
@@ -29,7 +28,7 @@ log = logging.getLogger(__name__)
 
 
 def deployed_client_app() -> ClientApp:
-    admit = lru_cache(maxsize=1)(_admit)
+    admitted: dict[tuple[str, ...], GuardedBlock] = {}
 
     def host(context: Context) -> Host:
         if "folder" not in context.node_config:
@@ -37,8 +36,13 @@ def deployed_client_app() -> ClientApp:
         if RUN not in context.state:
             raise InputError("it holds real data, and the run is a simulation")
         run = context.state.config_records[RUN]
-        folder = NodeFolder(Path(str(context.node_config["folder"])))
-        return admit(folder, str(run["name"]), str(run["scenario"]), str(run["landmarks"]))
+        request = tuple(str(run[key]) for key in ("name", "scenario", "landmarks"))
+        if request not in admitted:
+            admitted.clear()
+            admitted[request] = _admit(
+                NodeFolder(Path(str(context.node_config["folder"]))), *request
+            )
+        return admitted[request]
 
     return accept_streams(client_app(host, _discreetly))
 

@@ -80,8 +80,6 @@ def _carry_out(grid: Grid, server: ServerFolder, name: str) -> None:
     # A run that was refused before its first round has nothing worth going on with.
     begun = (out / folder.LEDGER).exists() and (out / folder.LEDGER).stat().st_size
     resumable = (out / folder.CHECKPOINT).exists() and bool(status != 2 or begun)
-    if resumable:
-        message += f"\nThe next `run` resumes runs/{name}; `run --new` starts afresh."
     if Job.latest(server.runs) == Job(name):
         Job(name, status, message, resumable).save(server.runs)
     elif not status:

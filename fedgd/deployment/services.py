@@ -1,5 +1,6 @@
 """What runs in each container: Flower's own programs, started safely, and asking for a run."""
 
+import json
 import logging
 import os
 import signal
@@ -9,7 +10,7 @@ import sys
 import tempfile
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
@@ -58,11 +59,12 @@ class Flower:
             finally:
                 child.terminate()
 
-    def call(self, *command: object) -> None:
+    def call(self, *command: object) -> str:
         words = ["flwr", *map(str, command)]
         done = subprocess.run(words, env=self.environment, capture_output=True, text=True)
         if done.returncode:
             raise FedgdError(f"`{' '.join(words)}` failed: {done.stdout}{done.stderr}")
+        return done.stdout
 
 
 @contextmanager
@@ -135,19 +137,26 @@ def serve(folder: ServerFolder, listen: str, local_port: int) -> None:
         while True:
             pause()
             job = Job.latest(folder.runs)
-            for _ in range(LAUNCHES):
-                if job is None or job.status is not None or Job.latest(folder.runs) != job:
-                    break
-                # With --stream it prints the ServerApp's lines, and lasts as long as the run.
-                launch = ("flwr", "run", folder.app, "-c", f"out='{job.run}'", "--stream")
-                with flower.running(*launch) as launcher:
-                    while launcher.poll() is None:
-                        pause()
-            pause()
-            if job and job.status is None and Job.latest(folder.runs) == job:
-                Job(job.run, 1, "The ServerApp keeps dying. See the server's log.").save(
-                    folder.runs
-                )
+            if job and job.status is None:
+                _launch(flower, folder, job, pause)
+
+
+def _launch(flower: Flower, folder: ServerFolder, job: Job, pause: Callable[[], None]) -> None:
+    """The ServerApp records the job's outcome, unless it is stopped or dies."""
+    message = "The ServerApp keeps dying. See the server's log."
+    for _ in range(LAUNCHES):
+        # With --stream it prints the ServerApp's lines, and lasts as long as the run.
+        with flower.running("flwr", "run", folder.app, "-c", f"out='{job.run}'", "--stream") as run:
+            while run.poll() is None:
+                pause()
+        pause()
+        if Job.latest(folder.runs) != job:
+            return
+        runs = json.loads(flower.call("ls", "--format", "json"))["runs"]
+        if runs and max(runs, key=lambda run: run["pending-at"])["status"] == "finished:stopped":
+            message = "The run was stopped with `flwr stop`."
+            break
+    Job(job.run, 1, message, resumable=True).save(folder.runs)
 
 
 def is_listening(port: int) -> bool:

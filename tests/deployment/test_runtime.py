@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import signal
 import ssl
 import subprocess
@@ -146,6 +147,13 @@ def test_a_run_goes_on_without_a_late_a_frozen_and_a_killed_node(tmp_path):
         assert site.ask() == folder
         takes_part("client-1")
         assert f"from round {found['rounds'] + 1}:" in site.log("server")
+
+        run_id = re.findall(r"started run (\d+)", site.log("server"))[-1]
+        env = os.environ | NO_CONTACTS | {"FLWR_HOME": str(tmp_path / "home-server")}
+        subprocess.run(
+            [Path(sys.executable).with_name("flwr"), "stop", run_id], env=env, check=True
+        )
+        assert site.outcome() == (1, "The run was stopped with `flwr stop`.")
 
 
 def test_flwr_run_simulates_the_project_like_any_flower_app(tmp_path, in_process):
