@@ -152,6 +152,9 @@ class Model(Backend):
         """On the ball of this radius. `curvature` is (Λ_min, Λ) where the data may be used."""
         return Constants()
 
+    def calibrate(self, rows: Rows) -> None:
+        """Show the training rows of a run without privacy, for statistics that w does not hold."""
+
     @abstractmethod
     def batch(self, x: Tensor, y: Tensor) -> Batch:
         """Laid-out rows, with whatever is worth computing once for rows that are used again."""

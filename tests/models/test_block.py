@@ -222,3 +222,15 @@ def test_the_probe_counts_what_is_clipped_and_measures_the_shift(way):
     shortened, count, shift = block.probe(1, w, MEMBERS)
     assert (shortened, count) == (sum(np.array(norms) > plan.estimator.clip), len(norms))
     assert_close(shift, looped(block, w, MEMBERS) - unclipped)
+
+
+@pytest.mark.parametrize("model", MODELS)
+def test_empty_poisson_batches_still_get_their_noise(model):
+    privacy = RECORD | {"noise_multiplier": 1.0}
+    block = block_of(
+        scenario(model=MODELS[model], clients={"batch": 1}, privacy=privacy, repeats=1)
+    )
+    w, members = points(block), np.array([[1]])
+    rounds = [r for r in range(1, 12) if block.probe(r, w, members)[1] == 0]
+    noise = np.array([block.answer(r, w, members) for r in rounds])
+    assert noise.std() == pytest.approx(0.9 * block.estimator.cohorts.weights[1], rel=0.15)

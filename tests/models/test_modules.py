@@ -261,6 +261,14 @@ def test_a_module_that_does_not_fit_is_explained(build, cause):
         network(build, ROW)
 
 
+def test_a_private_models_failure_does_not_quote_the_record():
+    model, _ = network(tied, TEXT)
+    w, x, y, weights = sample(model, TEXT, tokens=3)
+    with pytest.raises(InputError, match="failed on the data's rows") as failure:
+        model.gradients(w, model.batch(x + 4710, y)).total(weights)
+    assert "471" not in str(failure.value)
+
+
 def test_dropout_follows_each_records_seed_and_gives_that_masks_gradient():
     model, module = network(lambda: head(nn.Linear(4, 9), nn.Dropout(0.4), shape=ROW), ROW)
     w, x, y, _ = sample(model, ROW, runs=1, sizes=(1,) * 4)

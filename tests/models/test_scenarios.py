@@ -10,7 +10,9 @@ from torch import nn
 from zoo import Custom
 
 import fedgd
+from fedgd.models import build_model
 from fedgd.optimizers import OPTIMIZERS
+from fedgd.simulation import prepare
 
 PRIVATE = {"privacy": {"epsilon": 5.0, "clip": 1.0}}
 BENCHMARKS = Path(__file__).parents[2] / "benchmarks"
@@ -43,11 +45,13 @@ def test_a_module_from_python_trains_and_is_left_as_it_was():
 def test_a_model_and_a_loss_from_a_file_beside_the_scenario(tmp_path):
     (tmp_path / "own.py").write_text(
         "from torch import nn\n"
+        "import own_neighbour\n"
         "def build(shape, outputs):\n"
         "    return nn.Sequential(nn.Linear(shape[0], 8), nn.PReLU(), nn.Linear(8, outputs))\n"
         "def doubled(outputs, targets):\n"
         "    return 2 * nn.functional.cross_entropy(outputs, targets)\n"
     )
+    (tmp_path / "own_neighbour.py").touch()
     file = tmp_path / "run.toml"
     file.write_text(
         'rounds = 5\n[data]\nsource = "wine"\n[server]\nstep = 0.2\n'
@@ -60,6 +64,22 @@ def test_a_model_and_a_loss_from_a_file_beside_the_scenario(tmp_path):
     plain = fedgd.run(file, {"model.loss": None, "server.step": 0.4})
     torch.testing.assert_close(weights(doubled), weights(plain))
     assert not torch.equal(weights(plain), weights(fedgd.run(file, {"data.seed": 1})))
+
+
+def test_batch_norm_ends_with_the_training_rows_statistics():
+    module = nn.Sequential(nn.LazyLinear(6), nn.BatchNorm1d(6), nn.ReLU(), nn.Linear(6, 3))
+    plan, federation = prepare(fedgd.load_scenario(scenario({"name": module})))
+    plan.model.calibrate(federation.train)
+    w, x = plan.model.start(), federation.train.x
+    saved = plan.model.module(w)
+    hidden = saved[0](torch.from_numpy(x).float())
+    torch.testing.assert_close(saved[1].running_mean, hidden.mean(0))
+    torch.testing.assert_close(saved[1].running_var, hidden.var(0))
+    assert saved.state_dict().keys() == module.state_dict().keys()
+    later = build_model(plan.scenario, plan.facts)
+    restored = later.restore(saved.state_dict())[None]
+    one_by_one = np.hstack([later.predict(restored, row[None]) for row in x[:20]])
+    np.testing.assert_array_equal(one_by_one, plan.model.predict(w[None], x)[:, :20])
 
 
 def folded(m, x):

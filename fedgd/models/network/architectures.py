@@ -4,6 +4,7 @@ import copy
 import inspect
 import math
 import runpy
+import sys
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -68,10 +69,14 @@ def load(reference: str, key: str) -> Any:
     file, _, name = reference.rpartition(":")
     if not Path(file).is_file():
         raise InputError(f"{key}: there is no file {file}")
+    folder = str(Path(file).parent)
+    sys.path.insert(0, folder)  # So that it can import its neighbours.
     try:
         names = runpy.run_path(file, run_name=Path(file).stem)
     except Exception as error:
         raise InputError(f"{key}: {file} raised {describe(error)}") from error
+    finally:
+        sys.path.remove(folder)
     if name not in names:
         known = [known for known in names if not known.startswith("_")]
         raise InputError(

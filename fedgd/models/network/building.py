@@ -35,7 +35,16 @@ def build_network(scenario: Scenario, facts: Facts) -> Network:
         name, module = _module(scenario, facts.shape, outputs)
         loss = named_loss(table.loss) if isinstance(table.loss, str) else table.loss
         module, private = module.to(device, torch.float32), scenario.privacy is not None
-        return Network(name, module, loss, facts, private)
+        try:
+            if any(nn.parameter.is_lazy(p) for p in module.parameters()):
+                module(torch.zeros(2, *facts.shape, device=device))
+            return Network(name, module, loss, facts, private)
+        except InputError:
+            raise
+        except Exception as error:
+            raise InputError(
+                f"The model cannot be trained: {architectures.describe(error)}"
+            ) from error
 
 
 def _module(scenario: Scenario, shape: tuple[int, ...], outputs: int) -> tuple[str, nn.Module]:

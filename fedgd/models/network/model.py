@@ -4,6 +4,7 @@ import copy
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -20,9 +21,11 @@ from fedgd.models.network.dropout import seeded
 from fedgd.models.network.gradients import NetworkGradients
 from fedgd.models.network.parameters import Layout
 from fedgd.models.network.passes import Work
-from fedgd.models.network.survey import drop_running_statistics, survey
+from fedgd.models.network.statistics import drop_running_statistics, keep_running_statistics
+from fedgd.models.network.survey import survey
 
 EVALUATION_FLOATS = 1 << 23
+SAMPLE_BATCHES, SAMPLE_ROWS = 4, 128
 
 
 def _with_gram(form: Form, batch: Batch) -> Form:
@@ -47,9 +50,13 @@ class Network(Model):
     def __init__(
         self, name: str, module: nn.Module, loss: Any, facts: Facts, private: bool
     ) -> None:
-        self.name, self._module = name, module
+        self.name, self._module, self._private = name, module, private
         self._classes = None if facts.labels is None else len(facts.labels)
-        drop_running_statistics(module, private)
+        self._norms = drop_running_statistics(module, private)
+        self._sample: list[Tensor] | None = None
+        """Batches of training rows, which give those layers their statistics."""
+        self._statistics: dict[str, Tensor] = {}
+        """Or the statistics themselves, of a saved model."""
         self.layout = Layout(module)
         if self.layout.size == 0:
             raise InputError("The model has no parameter to train: none requires a gradient.")
@@ -66,6 +73,12 @@ class Network(Model):
 
     def start(self) -> NDArray[np.float64]:
         return self._start.double().cpu().numpy()
+
+    def calibrate(self, rows: Rows) -> None:
+        if self._norms:
+            count = max(1, len(rows) // SAMPLE_ROWS)
+            batches = (rows.x[first::count] for first in range(min(count, SAMPLE_BATCHES)))
+            self._sample = [self._coded(torch.from_numpy(x.copy())).cpu() for x in batches]
 
     def batch(self, x: Tensor, y: Tensor) -> Batch:
         return Batch(self._coded(x), y)
@@ -89,7 +102,10 @@ class Network(Model):
             with seeded(seed, self._start.device) if self.random else nullcontext():
                 yield
         except Exception as error:
-            raise InputError(f"The model failed on the data's rows: {describe(error)}") from error
+            # An error's text may quote a record, and a deployed node would pass it on.
+            cause = type(error).__name__ if self._private else describe(error)
+            hint = " Without [privacy] its text is shown too." if self._private else ""
+            raise InputError(f"The model failed on the data's rows: {cause}.{hint}") from error
 
     def gradients(self, w: Tensor, batch: Batch, seeds: Tensor | None = None) -> Gradients:
         w = w.to(self._start)
@@ -134,12 +150,20 @@ class Network(Model):
             loss[run] += np.sum(losses.cpu().numpy() * weights[part])
         return Evaluation(loss, total)
 
+    def _outputs(
+        self, w: NDArray[np.float64], x: NDArray[Any]
+    ) -> Iterator[tuple[int, slice, Tensor]]:
+        settled = self._sample is not None
+        module = lru_cache(1)(lambda run: self.module(w[run]).to(self._start.device))
+        for run, part, work in self._chunks(w, x):
+            route = self.survey.evaluation.taking(work.x.shape[1])
+            with self.running(0), torch.no_grad():
+                outputs = module(run)(work.x[0]) if settled else route.outputs(work)[0]
+            yield run, part, outputs.reshape(len(outputs), -1)
+
     def predict(self, w: NDArray[np.float64], x: NDArray[Any]) -> NDArray[Any]:
         found = np.empty((len(w), len(x)), np.float64 if self._classes is None else np.int64)
-        for run, part, work in self._chunks(w, x):
-            with self.running(0):
-                count = work.x.shape[1]
-                outputs = self.survey.evaluation.taking(count).outputs(work).reshape(count, -1)
+        for run, part, outputs in self._outputs(w, x):
             if self._classes is None:
                 decided = outputs[:, 0]
             elif outputs.shape[1] == 1:
@@ -154,8 +178,19 @@ class Network(Model):
         with torch.no_grad():
             for name, value in self.layout.split(torch.from_numpy(w)).items():
                 module.get_parameter(name).copy_(value)
+        if self._sample is not None:
+            with self.running(0):
+                keep_running_statistics(module, self._norms, self._sample)
+            module.load_state_dict(self._statistics, strict=False)
         return module
 
     def restore(self, state: dict[str, Tensor]) -> NDArray[np.float64]:
-        self._module.load_state_dict(state)
+        own = self._module.state_dict()
+        self._statistics = {
+            key: value
+            for key, value in state.items()
+            if key not in own and key.rpartition(".")[0] in self._norms
+        }
+        self._sample = [] if self._statistics else None
+        self._module.load_state_dict({k: v for k, v in state.items() if k not in self._statistics})
         return self.layout.flatten(self._module).double().cpu().numpy()

@@ -19,11 +19,10 @@ from fedgd.models.network.layers import RULES
 from fedgd.models.network.losses import RecordLoss, usual_loss
 from fedgd.models.network.parameters import Layout
 from fedgd.models.network.passes import Batched, LayerMode, Looped, Pass, Work
+from fedgd.models.network.statistics import refuse_mixing
 
 _ROWS = 4
 _CACHED_PATCHES = 1_200_000
-_BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
-_INSTANCE_NORMS = (nn.InstanceNorm1d, nn.InstanceNorm2d, nn.InstanceNorm3d)
 
 
 @dataclass(frozen=True)
@@ -119,33 +118,6 @@ class _Census(LayerMode):
             stray.update(*spread)
         used = set().union(*self.layers)
         return tuple(name for name in self.layout.slices if name in used - stray)
-
-
-def _refuse_mixing(what: str) -> InputError:
-    return InputError(
-        f"The model cannot be private: {what}, so one record would change the gradients of others "
-        f"and the clip would not bound its effect. Use GroupNorm or LayerNorm in its place "
-        f"(opacus.validators.ModuleValidator.fix does that), or freeze it with .eval()."
-    )
-
-
-def drop_running_statistics(module: nn.Module, private: bool) -> None:
-    """No message carries running statistics, so a layer that is in training keeps none."""
-    for name, layer in module.named_modules():
-        if not isinstance(layer, _BATCH_NORMS + _INSTANCE_NORMS):
-            continue
-        if layer.track_running_stats and not layer.training:
-            continue
-        what = f"its layer {name!r} ({type(layer).__name__})"
-        if private and isinstance(layer, _BATCH_NORMS):
-            raise _refuse_mixing(f"{what} normalises by the statistics of a whole batch")
-        if private and layer.track_running_stats:
-            raise InputError(
-                f"The model cannot be private: {what} keeps running statistics of the records, "
-                f"which get no noise. Give it track_running_stats=False."
-            )
-        layer.track_running_stats = False
-        layer.running_mean = layer.running_var = layer.num_batches_tracked = None
 
 
 def _made_up_rows(module: nn.Module, shape: tuple[int, ...], w: Tensor) -> tuple[Tensor, int]:
@@ -260,7 +232,7 @@ def survey(
     _refuse_state(module, x)
     mixes_rows = _mixes_rows(module, layout, w, x)
     if mixes_rows and private:
-        raise _refuse_mixing("a layer's output for one row depends on the other rows")
+        raise refuse_mixing("a layer's output for one row depends on the other rows")
 
     state = _generator_state(w.device)
     frozen = _in_eval_mode(module)
