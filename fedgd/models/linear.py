@@ -14,6 +14,7 @@ from torch import Tensor
 from fedgd.data.federation import Facts, Rows
 from fedgd.models.base import Batch, Constants, Evaluation, Gradients, Model
 from fedgd.models.losses import Loss
+from fedgd.models.products import product
 from fedgd.randomness import Floats
 
 EVALUATION_FLOATS = 1 << 20
@@ -57,7 +58,7 @@ class LinearGradients(Gradients):
     def total(self, weights: Tensor) -> Tensor:
         x = self.batch.x.flatten(1, 2)
         weighted = (self.slopes * weights[:, None]).view(len(x), -1, x.shape[1])
-        return torch.bmm(weighted, x).view(len(self.slopes), -1)
+        return product(weighted, x).reshape(len(self.slopes), -1)
 
 
 class Linear(Model):
