@@ -35,7 +35,7 @@ def judge_repeats(measured: Floats, bound: float) -> Verdict:
         return Verdict("violated", f"the mean of {count} repeats is {mean:.3g} times the bound")
     if count < REPEATS_FOR_A_VERDICT:
         runs = "one run" if count == 1 else f"{count} repeats"
-        return Verdict("inconclusive", f"{runs}; {REPEATS_FOR_A_VERDICT} repeats give a verdict")
+        return Verdict("inconclusive", f"{runs}; a verdict takes {REPEATS_FOR_A_VERDICT} repeats")
     if mean + 2 * float(ratios.std(ddof=1)) / math.sqrt(count) <= 1:
         return Verdict("holds", f"the mean of {count} repeats is two standard errors under it")
     return Verdict("inconclusive", "the measurement is too near the bound to tell; add repeats")

@@ -258,3 +258,10 @@ def test_a_networks_start_counts_in_its_second_moment(radius):
     settings = {"model.name": "mlp", "model.l2": 0.1, "privacy.clip": 0.01, "server.radius": radius}
     result = fedgd.run("default", settings | {"server.step": 0.1, "rounds": 3, "seed": 0})
     assert result.summary["second_moment"]["verdict"] == "holds"
+
+
+def test_a_poisson_batch_can_pass_a_message_clip_of_g():
+    poisson = BASE | CLIENT | {"clients.batch": 5, "clients.batching": "poisson"}
+    assert "Poisson batch" in plan_for(silent(), poisson | {"privacy.clip": 1.0}).problem.clipping
+    unbiased = plan_for(silent(), poisson | {"privacy.clip": "unbiased"})
+    assert (unbiased.privacy.clip, unbiased.problem.clipping) == (pytest.approx(40 / 5), None)

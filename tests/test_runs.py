@@ -306,3 +306,19 @@ def test_rounding_never_violates_a_bound_that_falls_to_nothing(condition):
 def test_a_dropout_too_rare_to_be_drawn_is_not_taken_for_a_bias():
     summary = train(toy(), {"clients.dropout": 1e-5, "model.l2": 0.1, "rounds": 10})[1].summary
     assert summary["guarantee"]["verdict"] == "holds"
+
+
+def test_a_mean_over_rounds_is_not_taken_from_a_fixed_grid():
+    # With almost no noise the gap is 0.98^(2k)/2, so the first round of each stretch overstates it.
+    data = {"source": "quadratic", "dimension": 1, "condition": 1.0}
+    settings = {"noise.scale": 1e-6, "server.step": 0.02, "rounds": 100, "repeats": 400, "seed": 0}
+    plan, rows = prepare(load_scenario({"data": data, "observe_every": 0}, settings))
+    each = train(rows, None, plan)[0].trace.curve(bounds.MEAN_GAP)[1][-1]
+    assert_mean(each, np.mean(0.98 ** (2 * np.arange(100))) / 2)
+
+
+def test_under_noise_even_a_wide_ball_voids_the_bounds_that_allow_none():
+    settings = {"model.l2": 0.1, "server.radius": 50.0, "server.step": 0.5}
+    bound = bounds.BY_NAME["smooth strongly convex"]
+    assert bound.obstacle(plan_for(toy(), settings).problem) is None
+    assert "projected" in bound.obstacle(plan_for(toy(), settings | {"noise.scale": 1.0}).problem)
