@@ -33,7 +33,7 @@ ROUNDS = (10, 30, 100, 300, 1000)
 CLIPS = (1, 1 / 3, 1 / 10, 1 / 30)
 """Over the longest gradient at the start."""
 RADII = (1, 1 / 2, 1 / 4, 1 / 10)
-"""Over the automatic radius."""
+"""Over the widest automatic radius."""
 PACES = {"accurate": (0.05, 0.15, 0.5, 1.5, 5), "unbiased": (0.05, 0.2, 0.8, 3, 12)}
 """The step, times M and the clip's share."""
 
@@ -153,7 +153,7 @@ class Case:
                 yield keys
 
     def winners(self, clip):
-        """For each ε, the best setting and its score on fresh draws."""
+        """For each ε, the best setting of the grid."""
         grids = [list(self.grid(epsilon, clip)) for epsilon in EPSILONS]
         if not all(grids):
             return None
@@ -164,11 +164,10 @@ class Case:
             grids = [
                 [g[i] for i in np.argsort(-p)[:kept]] for g, p in zip(grids, parts, strict=True)
             ]
-        best = [grid[0] for grid in grids]
-        return list(zip(best, self.measure(best), strict=True))
+        return [grid[0] for grid in grids]
 
     def measure(self, settings):
-        return self.scores(settings, 3, 10 * self.repeats)
+        return self.scores(settings, 3, 40 if len(self.federation.train) < 10_000 else 5)
 
 
 def main():
@@ -190,11 +189,9 @@ def main():
                 if cache:
                     cache.write_text(json.dumps(winners))
             if winners[key]:
-                rule = case.measure(
-                    [{"privacy.epsilon": e, "privacy.clip": clip} for e in EPSILONS]
-                )
-                pairs = zip(rule, winners[key], strict=True)
-                cells = (f"{own:.1f} ({own - best:+.1f}) |" for own, (_, best) in pairs)
+                rule = [{"privacy.epsilon": epsilon, "privacy.clip": clip} for epsilon in EPSILONS]
+                pairs = zip(case.measure(rule), case.measure(winners[key]), strict=True)
+                cells = (f"{own:.1f} ({own - best:+.1f}) |" for own, best in pairs)
                 print(f"| {name} | {clip} |", *cells, flush=True)
 
 

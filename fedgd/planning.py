@@ -85,6 +85,8 @@ def make_plan(
 ) -> Plan:  # fmt: skip
     """`rows`, everyone's training rows, sharpen the constants. A private plan never reads them."""
     check_combination(scenario)
+    if rows and scenario.privacy is None:
+        model.calibrate(rows)
     readable = rows is not None and scenario.privacy is None and isinstance(model, Linear)
     pooled = pooled_objective(scenario, facts, model, rows) if rows and readable else None
     radius = _radius(scenario, model, pooled, solve)
@@ -126,9 +128,9 @@ def _radius(scenario: Scenario, model: Model, pooled: Objective | None, solve: S
         return math.inf
     if free.gradient_bound < math.inf:
         has_minimiser = scenario.model.l2 > 0 and scenario.privacy is None
-        return math.inf if has_minimiser else tuning.wide_radius(model)
+        return math.inf if has_minimiser else tuning.radius(scenario, model)
     if pooled is None:
-        return tuning.wide_radius(model)
+        return tuning.radius(scenario, model)
     # Least squares. A ball would hide a chosen step that diverges, and disturb known answers.
     if scenario.server.step != "auto" or scenario.data.source == "quadratic":
         return math.inf
@@ -194,7 +196,7 @@ def _rounds(scenario: Scenario, model: Model, estimator_for: Callable[[int], Est
         return scenario.rounds
     if not isinstance(model, Linear):
         raise InputError('rounds = "auto" is for linear models; give rounds a number')
-    return tuning.rounds(scenario, model, estimator_for)
+    return tuning.rounds(scenario, estimator_for)
 
 
 def _with_step(scenario: Scenario, model: Model, estimator: Estimator, problem: Problem) -> Problem:

@@ -13,7 +13,7 @@ NAMES = {
     "gap": "excess loss",
     "objective": "objective",
     "test_accuracy": "test accuracy",
-    "mean_client_accuracy": "clients' mean test accuracy",
+    "mean_client_accuracy": "mean client accuracy",
     "train_accuracy": "training accuracy",
     "test_r2": "test R²",
 }
