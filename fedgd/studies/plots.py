@@ -158,12 +158,13 @@ def _baselines(plot: Axes, lines: Sequence[Line], score: str) -> dict[str, dict[
     one = math.isclose(min(levels.values()), max(levels.values()), rel_tol=1e-3)
     # An exact run can end many decades under the rest, which would flatten them.
     floor = plot.get_ylim()[0] / 100 if plot.get_yscale() == "log" else -math.inf
-    for index, level in list(levels.items())[: 1 if one else None]:
-        if level >= floor:
-            plot.axhline(level, **style | ({} if one else {"color": look(index)["color"]}))
-        elif index == min(levels):
-            text = f"no noise: {level:.1g}, below the axis"
-            plot.text(0.03, 0.03, text, transform=plot.transAxes, color=GREY, size=8)
+    shown = {i: level for i, level in list(levels.items())[: 1 if one else None] if level >= floor}
+    for index, level in shown.items():
+        own = {} if one else {key: look(index)[key] for key in ("color", "marker", "markersize")}
+        plot.axhline(level, **style | own)
+    if hidden := [level for level in levels.values() if level < floor]:
+        text = f"no noise: {max(hidden):.1g}, below the axis"
+        plot.text(0.03, 0.03, text, transform=plot.transAxes, color=GREY, size=8)
     plot.autoscale(axis="y")
     return {"no noise (ε = ∞)": style}
 
@@ -195,7 +196,7 @@ def convergence(study: Study, path: Path) -> Picture:
 
     def curve(plot: Axes, record: Record, style: dict[str, Any]) -> None:
         every = 0.25 if len(record.curve["round"]) > 6 else 1
-        plot.plot(record.curve["round"][1:], record.curve[score][1:], **style, markevery=every)
+        plot.plot(record.curve["round"], record.curve[score], **style, markevery=every)
 
     def draw(plots: list[Axes]) -> Legend:
         legend = {}

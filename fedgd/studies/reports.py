@@ -8,7 +8,7 @@ from fedgd.errors import InputError
 from fedgd.reporting import findings
 from fedgd.reporting.page import fill, render
 from fedgd.studies import comparison, conclusions, plots
-from fedgd.studies.study import RECORDS, TABLE, Study, describe, read_records
+from fedgd.studies.study import RECORDS, TABLE, Study, describe, read_records, short
 
 
 def report(*folders: str | os.PathLike[str], out: str | os.PathLike[str] | None = None) -> Path:
@@ -40,7 +40,7 @@ def write_study(study: Study, path: Path) -> None:
     pictures = [plots.frontier(study, path), plots.convergence(study, path)] if study.lines else []
     page = fill(
         "study.html",
-        title=study.title or "A fedgd sweep",
+        title=study.title or f"A sweep of {' and '.join(map(short, study.keys))}",
         headline=conclusions.headline(study),
         findings=conclusions.findings(study),
         violated=[describe(r) for r in study.done if r.facts["verdict"] == "violated"],

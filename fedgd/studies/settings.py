@@ -78,13 +78,16 @@ def expand(
         Setting(labels, values, _load(source, fixed, values))
         for labels, values in zip(_combinations(names), _combinations(varied), strict=True)
     ]
+    # A title that was written for one run would misdescribe its sweep.
+    title = first.title if own or "title" in fixed else None
     first = _first_valid(setting.scenario for setting in settings)
     if main_key(names) == EPSILON and math.inf not in varied[EPSILON]:
         for setting in [s for s in settings if s.labels[EPSILON] == names[EPSILON][0]]:
             values = setting.values | {EPSILON: math.inf}
             noiseless = _load(source, fixed, values | {"privacy.noise_multiplier": None})
             settings.append(Setting(setting.labels | {EPSILON: "inf"}, values, noiseless, False))
-    return first.model_copy(update={"sweep": Sweep(over=varied).anchored(Path.cwd())}), settings
+    table = Sweep(over=varied).anchored(Path.cwd())
+    return first.model_copy(update={"title": title, "sweep": table}), settings
 
 
 def main_key(labels: Mapping[str, Collection[str]]) -> str:

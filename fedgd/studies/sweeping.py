@@ -8,13 +8,17 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
 from fedgd import checkpoint, folder
+from fedgd.bounds import LAST_GAP
 from fedgd.data import fingerprint, load_federation
 from fedgd.data.federation import Federation
 from fedgd.errors import FedgdError, InputError
 from fedgd.models import build_model
 from fedgd.models.linear import Linear
 from fedgd.objective import Objective
+from fedgd.observer.trace import Trace
 from fedgd.optimum import Optimum, find_optimum
 from fedgd.outcome import Outcome
 from fedgd.planning import Plan, make_plan, pooled_objective
@@ -139,8 +143,7 @@ class Sweeper:
                 plans[number] = planner.plan(scenarios[number])
             except FedgdError as error:
                 self._fail(number, error)
-        # A plan without randomness would give the same run in every repeat.
-        once = {n: replace(p, repeats=1) for n, p in plans.items() if _deterministic(p)}
+        once = {number: _once(plan) for number, plan in plans.items() if _deterministic(plan)}
         for outcomes in Batcher(federation, self.path, data, self._tell).outcomes(plans | once):
             for number, outcome in outcomes.items():
                 if isinstance(outcome, FedgdError):
@@ -193,6 +196,12 @@ def _deterministic(plan: Plan) -> bool:
     return plan.problem.exact and isinstance(plan.model, Linear)
 
 
+def _once(plan: Plan) -> Plan:
+    """Every repeat would be the same. Its bound is checked in each round, so it needs no looks."""
+    looks = {"observe_every": 0} if plan.guarantee and plan.optimum else {}
+    return replace(plan, repeats=1, scenario=plan.scenario.model_copy(update=looks))
+
+
 def _rows_of(scenario: Scenario) -> object:
     """All that decides how a scenario's rows are read, coded and dealt."""
     data = {key: id(v.value) if isinstance(v, InMemory) else v for key, v in scenario.data}
@@ -228,12 +237,21 @@ def _record(number: int, setting: Setting, outcome: Outcome, copies: int, data: 
     }
     found = outcome.scores()
     scores = {key: v.tolist() * copies for key in SCORES if (v := found[key]) is not None}
-    curve: dict[str, list[float]] = {}
-    for name in sorted({"objective", "gap"} & scores.keys()):
-        rounds, values = outcome.trace.at_looks(name)
-        kept = _thinned(len(rounds))
-        curve |= {"round": rounds[kept].tolist(), name: values[kept].mean(axis=1).tolist()}
+    curve = _curve(outcome.trace)
     return Record(number, setting.labels, setting.asked, None, facts, scores, curve)
+
+
+def _curve(trace: Trace) -> dict[str, list[float]]:
+    if trace.optimum and trace.bounds:
+        rounds, gaps = trace.curve(LAST_GAP)
+        objectives = gaps + trace.optimum.lower_bound
+    else:
+        rounds, objectives = (part[1:] for part in trace.at_looks("objective"))
+    kept = _thinned(len(rounds))
+    curve = {"round": rounds[kept], "objective": objectives[kept].mean(axis=1)}
+    if trace.optimum:
+        curve["gap"] = np.maximum(curve["objective"] - trace.optimum.lower_bound, 0)
+    return {name: values.tolist() for name, values in curve.items()}
 
 
 def _thinned(count: int) -> list[int]:
