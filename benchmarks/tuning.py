@@ -3,7 +3,7 @@
     python benchmarks/tuning.py [--data FOLDER] [--cache FILE] [CASE ...]
 
 FOLDER holds heart/flamby-split.csv and tables/{adult-train,adult-test,abalone,horse-colic}.csv,
-as docs/studies.md describes; without it, the cases that need them are left out. The grid's winner
+all from the UCI repository; without it, the cases that need them are left out. The grid's winner
 is measured again, as the rule is, on a seed that did not choose it.
 """
 
@@ -82,9 +82,6 @@ def files(folder):
         "abalone-sex": {"data": sexes},
         "horse-colic": {"data": colic, "clients.count": 3},
         "abalone": {"data": abalone},
-        "abalone-huber": {"data": abalone, "model.name": "huber", "model.threshold": 0.3},
-        "hospitals-hinge": {"data": hospitals, "model.name": "hinge"},
-        "hospitals-central": {"data": hospitals, "privacy.trust": "central"},
     }
 
 
@@ -95,14 +92,12 @@ def cases(folder):
         "breast-cancer": cancer,
         "digits": {"data.source": "digits"},
         "wine": {"data.source": "wine", "clients.count": 3},
-        "unit-rows": cancer | {"data.scale": "unit-rows"},
         "l2": cancer | {"model.l2": 0.03},
         "hinge": cancer | {"model.name": "hinge"},
         "sigmoid": cancer | {"model.name": "sigmoid"},
         "least-squares": diabetes,
         "huber": diabetes | {"model.name": "huber"},
         "central": cancer | {"privacy.trust": "central"},
-        "distributed": cancer | {"privacy.trust": "distributed"},
         "laplace": cancer | {"privacy.mechanism": "laplace", "clients.count": 2},
         "batches": cancer | {"clients.batch": 16, "clients.count": 3},
         "sampled": cancer | {"clients.per_round": 3},

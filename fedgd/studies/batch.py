@@ -63,11 +63,12 @@ class Batcher:
         saved = self._saved
         try:
             return dict(self._run(plans, *saved))
-        except FedgdError as error:
+        except (FedgdError, MemoryError, RuntimeError) as error:  # the last is torch's own
             if isinstance(error.__context__, OSError):  # the folder failed, and no setting did
                 raise
             if len(plans) == 1:
-                return dict.fromkeys(plans, error)
+                named = error if isinstance(error, FedgdError) else FedgdError(repr(error))
+                return dict.fromkeys(plans, named)
         items, half = list(plans.items()), len(plans) // 2
         return self._isolating(dict(items[:half])) | self._isolating(dict(items[half:]))
 

@@ -7,7 +7,7 @@ from fedgd import load_scenario
 from fedgd.data import load_federation
 from fedgd.errors import DivergenceError
 from fedgd.stack import MAX_RUNS, stackable
-from fedgd.studies.batch import Batcher
+from fedgd.studies import batch
 from fedgd.studies.sweeping import Planner
 
 BASE = {"rounds": 20, "repeats": 2, "seed": 1, "data": {"source": "wine"}, "clients": {"count": 4}}
@@ -23,8 +23,8 @@ def planned(shared, varied):
 
 
 def outcomes(federation, plans):
-    (batch,) = Batcher(federation).outcomes(dict(enumerate(plans)))
-    return [batch[index] for index in range(len(plans))]
+    (found,) = batch.Batcher(federation).outcomes(dict(enumerate(plans)))
+    return [found[index] for index in range(len(plans))]
 
 
 @pytest.mark.parametrize(
@@ -115,3 +115,17 @@ def test_a_plan_that_diverges_loses_no_other():
     assert "from 50" in str(diverged)
     np.testing.assert_allclose(first.models, outcomes(federation, plans[:1])[0].models)
     np.testing.assert_allclose(last.models, outcomes(federation, plans[2:])[0].models)
+
+
+def test_a_stack_that_exhausts_memory_runs_in_halves(monkeypatch):
+    real = batch.descend
+
+    def cramped(descent, *rest):
+        if descent.stack.runs > 2 or descent.stack.first.problem.step == 0.3:
+            raise MemoryError
+        real(descent, *rest)
+
+    monkeypatch.setattr(batch, "descend", cramped)
+    found = outcomes(*planned({}, [{"server.step": step} for step in (0.1, 0.2, 0.3)]))
+    assert [outcome.descent.round for outcome in found[:2]] == [20, 20]
+    assert "MemoryError" in str(found[2])
