@@ -1,4 +1,4 @@
-"""The verbs `run` and `plan`: a scenario whose clients all live on this machine."""
+"""The verb `run`: a scenario whose clients all live on this machine."""
 
 import contextlib
 import os
@@ -21,7 +21,6 @@ from fedgd.grid import LocalGrid
 from fedgd.models import build_model
 from fedgd.planning import Plan, make_plan
 from fedgd.privacy.mechanism import check_combination
-from fedgd.promise import Summary, promise
 from fedgd.randomness import Randomness
 from fedgd.result import Result
 from fedgd.scenario import Scenario
@@ -56,16 +55,6 @@ def ray_grid(
 
 
 ENGINES = {"local": local_grid, "ray": ray_grid}
-
-
-def plan(scenario: Source = None, set: Mapping[str, Any] | None = None) -> Summary:
-    """What a run would add, spend and guarantee: its summary, without what it would measure."""
-    loaded = load_scenario(scenario, set)
-    if loaded.deployment.nodes:
-        from fedgd.deployment.writing import plan_deployment
-
-        return promise(*plan_deployment(loaded))
-    return promise(*prepare(loaded))
 
 
 def run(

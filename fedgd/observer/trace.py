@@ -19,7 +19,7 @@ from fedgd.randomness import Floats, Ints, Randomness
 
 NETWORK_ROWS = 1024
 """A look at a network reads this many training and test rows, the same ones each time."""
-WAITING_BYTES = 1 << 26
+WAITING_BYTES = 1 << 25
 ROUNDING = 1e-13
 """Of f, relative to f(w₀)."""
 COLUMNS = ("objective", "gradient", "distance", "test_accuracy", "cosine", "smoothness")
@@ -115,15 +115,20 @@ class Trace:
 
     def _catch_up(self) -> None:
         """Iterates between looks wait, so that they cost a run's rounds nothing."""
-        for stretch, w in self._waiting:
-            assert self._watched is not None
-            if "distance" in self._measures and self.optimum:
-                self.table["distance"][stretch] = squares(w - self.optimum.point)
-            if "gradient" in self._measures:
-                self.table["objective"][stretch], gradient = self._watched.value_and_gradient(w)
-                self.table["gradient"][stretch] = squares(gradient)
-            else:
-                self.table["objective"][stretch] = self._watched.value(w)
+        if not self._waiting:
+            return
+        assert self._watched is not None
+        stretches, iterates = zip(*self._waiting, strict=True)
+        w, found = np.concatenate(iterates), {}
+        if "distance" in self._measures and self.optimum:
+            found["distance"] = squares(w - self.optimum.point)
+        if "gradient" in self._measures:
+            found["objective"], gradient = self._watched.value_and_gradient(w)
+            found["gradient"] = squares(gradient)
+        else:
+            found["objective"] = self._watched.value(w)
+        for name, values in found.items():
+            self.table[name][list(stretches)] = values.reshape(len(stretches), -1)
         self._waiting = []
 
     def at_looks(self, name: str) -> tuple[Ints, Floats]:
@@ -184,8 +189,9 @@ class Trace:
         return bound * (1 + 1e-9) + self.rounding + (slack if quantity.measure == "gap" else 0)
 
     def state(self) -> dict[str, NDArray[Any]]:
-        self._catch_up()
-        kept = {"picked": self._picked, "last": self._last, "last_look": self._last_look}
+        # What waits is saved as it is: its rounding must not depend on when a checkpoint came.
+        kept = {f"waiting {stretch}": w for stretch, w in self._waiting}
+        kept |= {"picked": self._picked, "last": self._last, "last_look": self._last_look}
         return {"round": np.array([self.round]), "picks": self.picks, **kept, **self.table}
 
     def restore(self, state: dict[str, NDArray[Any]]) -> None:
@@ -193,3 +199,5 @@ class Trace:
         self._picked, self._last = state["picked"], state["last"]
         self._last_look = state["last_look"]
         self.table = {name: state[name] for name in COLUMNS}
+        stretches = sorted(int(key.split()[1]) for key in state if key.startswith("waiting"))
+        self._waiting = [(stretch, state[f"waiting {stretch}"]) for stretch in stretches]
