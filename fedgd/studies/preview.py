@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
+from fedgd.data.federation import Rows
+from fedgd.planning import Plan
 from fedgd.promise import Summary, promise
 from fedgd.scenario.files import Source, load_scenario
 from fedgd.simulation import prepare
@@ -19,17 +21,25 @@ def plan(
     The `forecast` of the final gap is the observer's estimate. It reads the rows, so a private
     scenario on one's own data has it only when asked.
     """
-    made, federation = prepare(load_scenario(scenario, set))
-    gap, reason = None, None
-    if forecast is None and made.privacy and not made.facts.public:
-        reason = WITHHELD
-    elif forecast is False:
-        reason = "it was not asked for"
+    loaded = load_scenario(scenario, set)
+    if loaded.deployment.nodes:
+        from fedgd.deployment.writing import plan_deployment
+
+        made, federation = plan_deployment(loaded)
     else:
-        try:
-            gap = final_gap(made, federation.train)
-        except NoForecast as obstacle:
-            reason = str(obstacle)
-    observed = forecast is not False and reason != WITHHELD
-    entry = {"gap": gap, "reason": reason, "observed": observed}
-    return promise(made, federation) | {"forecast": entry}
+        made, federation = prepare(loaded)
+    return promise(made, federation) | {"forecast": _forecast(made, federation.train, forecast)}
+
+
+def _forecast(made: Plan, rows: Rows, asked: bool | None) -> Summary:
+    unread: Summary = {"gap": None, "observed": False}
+    if not len(rows):
+        return unread | {"reason": "the rows are on the nodes"}
+    if asked is None and made.privacy and not made.facts.public:
+        return unread | {"reason": WITHHELD}
+    if asked is False:
+        return unread | {"reason": "it was not asked for"}
+    try:
+        return {"gap": final_gap(made, rows), "observed": True, "reason": None}
+    except NoForecast as obstacle:
+        return {"gap": None, "observed": True, "reason": str(obstacle)}
