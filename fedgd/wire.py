@@ -19,7 +19,7 @@ REFUSED = 100
 
 
 def printable(reason: str | None) -> str:
-    """A node's own words, made safe for a terminal."""
+    """A node's own words, made short, and safe for a terminal."""
     return "".join(c if c.isprintable() else " " for c in (reason or "")[:500])
 
 

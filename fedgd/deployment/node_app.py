@@ -22,7 +22,7 @@ from fedgd.deployment.stream_node import accept_streams
 from fedgd.errors import FedgdError, InputError
 from fedgd.scenario import Scenario
 from fedgd.scenario.files import load_scenario
-from fedgd.wire import FAILED, REFUSED
+from fedgd.wire import FAILED, REFUSED, printable
 
 log = logging.getLogger(__name__)
 
@@ -55,7 +55,7 @@ def _discreetly(request: Message, context: Context, handle: ClientAppCallable) -
         return handle(request, context)
     except FedgdError as refusal:
         log.warning("Refused: %s", refusal)
-        return Message(Error(REFUSED, str(refusal)), reply_to=request)
+        return Message(Error(REFUSED, printable(str(refusal))), reply_to=request)
     except Exception as error:
         log.exception("No answer")
         return Message(Error(FAILED, f"it raised {type(error).__name__}"), reply_to=request)

@@ -9,7 +9,7 @@ from flwr.clientapp import ClientApp
 
 from fedgd.deployment import frames
 from fedgd.errors import FedgdError
-from fedgd.wire import FAILED
+from fedgd.wire import FAILED, printable
 
 log = logging.getLogger(__name__)
 
@@ -61,7 +61,7 @@ def _answer(app: ClientApp, request: Message, context: Context) -> Message:
     try:
         return app(request, context)
     except FedgdError as error:
-        return Message(Error(FAILED, str(error)), reply_to=request)
+        return Message(Error(FAILED, printable(str(error))), reply_to=request)
     except Exception as error:
         log.exception("The ClientApp failed")
         # The exception's text may quote the node's data, so it stays here.

@@ -7,12 +7,15 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from queue import SimpleQueue
 from types import SimpleNamespace
+from unittest.mock import Mock
+from urllib.error import URLError
 
 import grpc
 import numpy as np
 import pytest
 from flwr.app import ArrayRecord, Context, Message, RecordDict
 from flwr.clientapp import ClientApp
+from flwr.supercore import telemetry
 from flwr.supercore.task_identity import TaskIdentity
 
 from fedgd.deployment import frames, stream
@@ -213,3 +216,15 @@ def test_two_runs_cannot_share_a_port():
         port = flower.invitations.get(timeout=60)["port"]
         with pytest.raises(FedgdError, match="in use"), streamed(flower, 10_000, port=port):
             pass
+
+
+def test_flowers_telemetry_can_be_stopped_after_its_import(monkeypatch):
+    sent = Mock(side_effect=URLError("no network in tests"))
+    monkeypatch.setattr("urllib.request.urlopen", sent)
+    monkeypatch.setattr(telemetry, "_get_source_id", lambda: "source")
+    monkeypatch.setattr(telemetry, "FLWR_TELEMETRY_ENABLED", "1")
+    telemetry.event(telemetry.EventType.PING).result()
+    assert sent.call_count == 1
+    frames.stop_telemetry()
+    telemetry.event(telemetry.EventType.PING).result()
+    assert sent.call_count == 1
