@@ -72,7 +72,9 @@ class Outcome:
             "price_of_ball": trace.price_of_ball()
         }
         summary["clients"] |= self._clients()
-        summary["faults"] = [asdict(f) | {"clients": [*f.clients[:100]]} for f in self.faults]
+        # A lost reply shows who was asked in its round.
+        shown = () if plan.privacy and plan.privacy.hides_cohort else self.faults
+        summary["faults"] = [asdict(f) | {"clients": [*f.clients[:100]]} for f in shown]
         summary["second_moment"] |= self._second_moment(summary["second_moment"])
         summary |= self._probe() if probe else {"unbiasedness": None, "clipping": None}
         doubt = self._doubt(summary["unbiasedness"])

@@ -87,7 +87,7 @@ class Training:
         # A simulation can fail in the middle of a round; a deployment's Grid fails before the step.
         if isinstance(failure, Interrupted) or (failure and not self._simulated):
             if self.descent.released > self.descent.round:
-                self.descent.abandon_round()
+                self.strategy.abandon_round()
                 self.trace.see(self.descent.round, self.descent.w)
             self._save()
         return self._finish(failure)
@@ -105,13 +105,16 @@ class Training:
             source = self.plan.scenario.data.source
             named = f" in {source}" if isinstance(source, str) else ""
             raise InputError(f"cannot resume {path}: the data{named} have changed since it began")
+        # An earlier stop's results would understate ε, were this run killed before its own.
+        for name in (folder.SUMMARY, folder.REPORT, folder.HISTORY):
+            (path / name).unlink(missing_ok=True)
         self.descent.restore(parts["descent"])
         self.trace.restore(parts["trace"])
         self.seconds = parts["training"]["seconds"]
         self.strategy.missed = parts["training"]["missed"]
         self.strategy.faults = [Fault(t, range(*span), *rest) for t, span, *rest in notes["faults"]]
         for members in self._ledger.after(self.descent.round) if self._ledger else ():
-            self.descent.forfeit(members)
+            self.strategy.forfeit(members)
             self.trace.see(self.descent.round, self.descent.w)
 
     def _after_round(self) -> bool:
@@ -182,7 +185,8 @@ class Training:
         )
         if self.path:
             result.save(self.path)
-            if failure is None or isinstance(failure, DivergenceError):
+            # In a deployment, one node's false reply can be what made the run diverge.
+            if failure is None or (self._simulated and isinstance(failure, DivergenceError)):
                 (self.path / folder.CHECKPOINT).unlink()
                 (self.path / folder.LEDGER).unlink(missing_ok=True)
         if failure:

@@ -12,12 +12,13 @@ from fedgd.block import Block
 from fedgd.cohorts import ABSENT
 from fedgd.data.federation import Facts, Rows
 from fedgd.deployment.folders import NodeFolder, Terms
-from fedgd.deployment.ledger import Ledger, Uses
+from fedgd.deployment.ledger import UNPROTECTED, Ledger, Uses
 from fedgd.errors import InputError
 from fedgd.models import build_model
 from fedgd.planning import Plan, make_plan
 from fedgd.privacy.accounting import Release
 from fedgd.privacy.mechanism import Mechanism
+from fedgd.privacy.statement import neighbours
 from fedgd.randomness import Ints, Randomness
 from fedgd.scenario import Scenario
 from fedgd.stack import Stack
@@ -92,10 +93,14 @@ class GuardedBlock:
         self.clients, self._size = settings.hosted, plan.model.size
         check_terms(plan, settings.terms)
         self._privacy = protection(plan)
-        if self._privacy:
-            self._per_round = uses_per_round(self._privacy, self.clients)
-            planned = {release: n * self._privacy.cap for release, n in self._per_round.items()}
-            self._ledger = Ledger(folder.ledger, settings.terms, run, planned)
+        if privacy := self._privacy:
+            self._per_round = uses_per_round(privacy, self.clients)
+            planned = {release: n * privacy.cap for release, n in self._per_round.items()}
+        else:
+            planned = {Release("gaussian", 0.0): np.zeros(len(self.clients), np.int64)}
+            self._per_round = {release: n + 1 for release, n in planned.items()}
+        hidden = neighbours(privacy) if privacy else UNPROTECTED
+        self._ledger = Ledger(folder.ledger, settings.terms, run, hidden, planned)
         # Its own key, and its own count of answers: no seed, and no round asked for twice, can
         # make a batch or a noise vector known or come again.
         unseeded = replace(plan, scenario=plan.scenario.model_copy(update={"seed": None}))
@@ -106,12 +111,9 @@ class GuardedBlock:
         if w.shape != (1, self._size) or not np.isfinite(w).all():
             raise InputError("the request's model is not one finite vector of the planned size")
         asked = self._asked(members)
-        if self._privacy and self._privacy.secret_cohort:
-            # Such a client pays for the rounds that it never hears of, so for all of them at once.
-            used = self._ledger.used
-            self._ledger.charge({r: (n - used[r]).clip(0) for r, n in self._ledger.planned.items()})
-        elif self._privacy:
-            self._ledger.charge({release: n * asked for release, n in self._per_round.items()})
+        uses = {release: n * asked for release, n in self._per_round.items()}
+        # In a secret sample a client pays for rounds that it never hears of, so for all at once.
+        self._ledger.charge(round, None if self._privacy and self._privacy.hides_cohort else uses)
         return self._block.answer(next(self._answers), w, members)
 
     def _asked(self, members: Ints | None) -> Ints:

@@ -18,12 +18,16 @@ from fedgd.randomness import Ints
 Uses = Mapping[Release, Ints]
 """How often each of the node's clients has used each kind of release."""
 
+UNPROTECTED = "nothing"
+"""What a run with no noise hides. It is not held to the budget, but it ends the account."""
 ROUNDING = 1 + 1e-9
 SCHEMA = """
 PRAGMA journal_mode = WAL;
 PRAGMA synchronous = FULL;
 CREATE TABLE IF NOT EXISTS releases (
     run TEXT, release TEXT,
+    neighbours TEXT,  -- the change in the data that the release hides
+    round INTEGER,  -- the latest that was answered
     counts BLOB,  -- for each of the node's clients, as little-endian int64
     PRIMARY KEY (run, release)
 );
@@ -37,28 +41,35 @@ class Ledger:
     together with all that other runs have spent. So a run that cannot finish spends nothing.
     """
 
-    def __init__(self, path: Path, terms: Terms, run: str, planned: Uses) -> None:
-        self.terms, self.run, self.planned = terms, run, planned
+    def __init__(self, path: Path, terms: Terms, run: str, neighbours: str, planned: Uses) -> None:
+        self.terms, self.run, self.neighbours, self.planned = terms, run, neighbours, planned
         self.used: Uses = {}
+        self._round, self._most_planned = 0, max(int(n.max()) for n in planned.values())
         self._db = sqlite3.connect(path, timeout=60, isolation_level=None, check_same_thread=False)
         self._db.executescript(SCHEMA)
         self._read()
         self._check()
 
-    def charge(self, uses: Uses) -> None:
-        """The uses are on disk when this returns."""
+    def charge(self, round: int, uses: Uses | None) -> None:
+        """The uses are on disk when this returns.
+
+        None pays for the whole run at once, which covers each of its rounds one time.
+        """
         with self._db:
             self._db.execute("BEGIN IMMEDIATE")
             if self._version != self._data_version():
                 self._read()
-            used = {release: counts + uses[release] for release, counts in self.used.items()}
+            if uses is None and not self._round < round <= self._most_planned:
+                raise BudgetError(f"round {round} is answered already, or is beyond the run's plan")
+            used = self.planned if uses is None else {r: n + uses[r] for r, n in self.used.items()}
             if not self._checked or any((used[r] > self.planned[r]).any() for r in used):
                 self._check(used)
-            self._db.executemany(
-                "INSERT OR REPLACE INTO releases VALUES (?, ?, ?)",
-                [(self.run, _text(r), n.astype("<i8").tobytes()) for r, n in used.items()],
-            )
-        self.used = used
+            rows = [
+                (self.run, _text(release), self.neighbours, round, counts.astype("<i8").tobytes())
+                for release, counts in used.items()
+            ]
+            self._db.executemany("INSERT OR REPLACE INTO releases VALUES (?, ?, ?, ?, ?)", rows)
+        self.used, self._round = used, round
 
     def _data_version(self) -> object:
         """It changes when another process writes."""
@@ -68,15 +79,26 @@ class Ledger:
         self._version, self._checked = self._data_version(), False
         used = {release: np.zeros_like(counts) for release, counts in self.planned.items()}
         self._elsewhere: list[tuple[Release, Ints]] = []
-        for run, text, blob in self._db.execute("SELECT run, release, counts FROM releases"):
+        self._other_neighbours: set[str] = set()
+        for run, text, neighbours, round, blob in self._db.execute("SELECT * FROM releases"):
             release, counts = Release(**json.loads(text)), np.frombuffer(blob, "<i8")
+            if run != self.run and self.terms.budget_per_run:
+                continue
+            self._other_neighbours |= {neighbours} - {self.neighbours}
             if run == self.run and release in used:
-                used[release] = counts
-            elif run == self.run or not self.terms.budget_per_run:
+                used[release], self._round = counts, round
+            else:
                 self._elsewhere.append((release, counts))
         self.used = used
 
     def _check(self, used: Uses | None = None) -> None:
+        if self.neighbours == UNPROTECTED:
+            return
+        for other in self._other_neighbours:
+            raise BudgetError(
+                f"its ledger has a run that hides {other}, and this one hides {self.neighbours}. "
+                "No ε covers both. Its owner can move the ledger away, and so give up that account"
+            )
         own = [(r, np.maximum(n, self.planned[r])) for r, n in (used or self.used).items()]
         delta, budget = self.terms.delta, self.terms.epsilon or 0.0
         needed = largest_epsilon([*self._elsewhere, *own], delta)

@@ -4,6 +4,7 @@ import logging
 import sqlite3
 import tomllib
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from flwr.app import Context, Error, Message
@@ -17,7 +18,7 @@ from fedgd.deployment import partitions
 from fedgd.deployment.folders import NodeFolder, NodeSettings
 from fedgd.deployment.guard import GuardedBlock, deployed_plan, landmarks
 from fedgd.deployment.roster import RUN
-from fedgd.deployment.stored import moved_model, read_facts, read_rows
+from fedgd.deployment.stored import moved_model, read_facts, read_rows, shared_digest
 from fedgd.deployment.stream_node import accept_streams
 from fedgd.errors import FedgdError, InputError
 from fedgd.scenario import Scenario
@@ -36,7 +37,7 @@ def deployed_client_app() -> ClientApp:
         if RUN not in context.state:
             raise InputError("it holds real data, and the run is a simulation")
         run = context.state.config_records[RUN]
-        request = tuple(str(run[key]) for key in ("name", "scenario", "landmarks"))
+        request = tuple(str(run[key]) for key in ("id", "scenario", "digest", "landmarks"))
         if request not in admitted:
             admitted.clear()
             admitted[request] = _admit(
@@ -61,26 +62,30 @@ def _discreetly(request: Message, context: Context, handle: ClientAppCallable) -
         return Message(Error(FAILED, f"it raised {type(error).__name__}"), reply_to=request)
 
 
-def _admit(folder: NodeFolder, run: str, scenario_text: str, expected: str) -> GuardedBlock:
-    settings, facts = folder.settings(), read_facts(folder.facts)[0]
-    scenario = moved_model(load_scenario(tomllib.loads(scenario_text)), folder.path)
+def _admit(folder: NodeFolder, run: str, text: str, digest: str, expected: str) -> GuardedBlock:
+    settings = folder.settings()
+    scenario = moved_model(load_scenario(tomllib.loads(text)), folder.path)
+    facts, coding, _ = read_facts(folder.facts, scenario)
+    if shared_digest(folder.facts, scenario) != digest:
+        raise InputError("its facts.json, model file or version of fedgd differs from the server's")
     plan = deployed_plan(scenario, facts)
     if not np.allclose(landmarks(plan), np.array(expected.split(), float), rtol=1e-6, atol=0):
-        raise InputError("its plan differs from the server's. Give both the same fedgd and facts")
+        raise InputError("its plan differs from the server's. Give both the same libraries")
     try:
-        return GuardedBlock(folder, run, plan, _own_rows(folder, settings, facts))
+        return GuardedBlock(folder, run, plan, _own_rows(folder, settings, facts, coding))
     except sqlite3.Error as error:
         raise InputError(f"its ledger cannot be used: {error}") from None
 
 
-def _own_rows(folder: NodeFolder, settings: NodeSettings, facts: Facts) -> Rows:
+def _own_rows(
+    folder: NodeFolder, settings: NodeSettings, facts: Facts, coding: dict[str, Any]
+) -> Rows:
     """Which file is read, and how, is for the node's settings alone to say."""
     try:
         if settings.data is None:
             rows = read_rows(folder.rows)
         else:
             own = Scenario(data=settings.data.anchored(folder.path))
-            coding = read_facts(folder.facts)[1]
             rows = load_node(own, settings.name, str(own.data.source), coding).train
         listed = facts.sizes[settings.hosted.start : settings.hosted.stop].sum()
         if len(rows) != listed:

@@ -4,6 +4,7 @@ import contextlib
 import io
 import logging
 import os
+import secrets
 import time
 from collections.abc import Iterator
 from pathlib import Path
@@ -18,15 +19,19 @@ from fedgd.deployment.guard import deployed_plan, landmarks
 from fedgd.deployment.jobs import Job, new_run_name
 from fedgd.deployment.partitions import simulated_scenario
 from fedgd.deployment.roster import RosterGrid
-from fedgd.deployment.stored import read_facts, read_rows
+from fedgd.deployment.stored import read_facts, read_rows, shared_digest
 from fedgd.deployment.stream import streamed
-from fedgd.errors import FedgdError
+from fedgd.errors import DivergenceError, FedgdError
+from fedgd.planning import Plan
 from fedgd.result import Result
+from fedgd.scenario import Deployment
 from fedgd.scenario.files import load_scenario, to_toml
 from fedgd.stack import Stack
 from fedgd.training import OnRound, Progress, Training
 
 log = logging.getLogger(__name__)
+
+RUN_ID = "run-id"
 
 
 def deployed_server_app() -> ServerApp:
@@ -75,11 +80,12 @@ def _carry_out(grid: Grid, server: ServerFolder, name: str) -> None:
             terminal.show(summary)
         message = f"{text.getvalue()}Report: runs/{name}/{folder.REPORT}, in the server's folder"
         status = int(summary["second_moment"]["verdict"] == "violated")
+    except DivergenceError as error:
+        status, message = error.exit_status, f"{error} Or else a node sent a false reply."
     except FedgdError as error:
         status, message = error.exit_status, str(error)
     # A run that was refused before its first round has nothing worth going on with.
-    begun = (out / folder.LEDGER).exists() and (out / folder.LEDGER).stat().st_size
-    resumable = (out / folder.CHECKPOINT).exists() and bool(status != 2 or begun)
+    resumable = (out / folder.CHECKPOINT).exists() and bool(status != 2 or _has_begun(out))
     if Job.latest(server.runs) == Job(name):
         Job(name, status, message, resumable).save(server.runs)
     elif not status:
@@ -90,19 +96,13 @@ def _carry_out(grid: Grid, server: ServerFolder, name: str) -> None:
 
 def serve_run(grid: Grid, server: ServerFolder, out: Path, listen: str) -> Result:
     """Run the server's scenario on the nodes of `grid`, or go on with the run in `out`."""
-    facts, coding, credit = read_facts(server.facts)
+    scenario = load_scenario(server.scenario)
+    facts, coding, credit = read_facts(server.facts, scenario)
     test, members = read_rows(server.rows), server.members()
-    federation = Federation(facts, Rows(test.x[:0], test.y[:0]), test, coding=coding, credit=credit)
-    plan = deployed_plan(load_scenario(server.scenario), facts)
-    settings = plan.scenario.deployment
-    unlisted = plan.scenario.model_copy(update={"deployment": type(settings)()})
-    description = ConfigRecord(
-        {
-            "name": out.name,
-            "scenario": to_toml(unlisted),
-            "landmarks": " ".join(map(repr, landmarks(plan))),
-        }
-    )
+    exposed = bool(scenario.privacy and len(test) and not facts.public)
+    notes = (f"The server holds the {len(test):,} test rows, which ε does not protect.",) * exposed
+    federation = Federation(facts, Rows(test.x[:0], test.y[:0]), test, None, coding, notes, credit)
+    plan, settings = deployed_plan(scenario, facts), scenario.deployment
 
     @contextlib.contextmanager
     def connect(stack: Stack, rounds_done: int) -> Iterator[Grid]:
@@ -113,14 +113,48 @@ def serve_run(grid: Grid, server: ServerFolder, out: Path, listen: str) -> Resul
             if settings.transport == "stream"
             else contextlib.nullcontext(grid)
         ) as transport:
-            yield RosterGrid(transport, members, settings, description)
+            yield RosterGrid(transport, members, settings, _describe(plan, server, out))
+
+    names, progress, told = {member.hosted: member.name for member in members}, _progress(), 0
+
+    def on_round(now: Progress) -> None:
+        nonlocal told
+        faults = training.strategy.faults
+        for fault in faults[told:]:
+            if fault.round == now.round:
+                log.warning("Round %d, node %s: %s", now.round, names[fault.clients], fault.reason)
+        told = len(faults)
+        progress(now)
 
     with folder.held(out, resume=True):
         if (out / folder.SCENARIO).exists():
             checkpoint.check_unchanged(out, plan.scenario)
             if (out / folder.SUMMARY).exists() and not (out / folder.CHECKPOINT).exists():
                 return simulation.finished(out, plan, federation)
-        return Training(plan, federation, out, _progress()).run(connect)
+        training = Training(plan, federation, out, on_round)
+        return training.run(connect)
+
+
+def _describe(plan: Plan, server: ServerFolder, out: Path) -> ConfigRecord:
+    """What each node needs to plan the run for itself."""
+    # Ledgers know a run by this and not by its folder's name, which a later run could have too.
+    if not (out / RUN_ID).exists():
+        folder.write(out / RUN_ID, f"{out.name} {secrets.token_hex(16)}")
+    return ConfigRecord(
+        {
+            "id": (out / RUN_ID).read_text(encoding="utf-8"),
+            "scenario": to_toml(plan.scenario.model_copy(update={"deployment": Deployment()})),
+            "digest": shared_digest(server.facts, plan.scenario),
+            "landmarks": " ".join(map(repr, landmarks(plan))),
+        }
+    )
+
+
+def _has_begun(out: Path) -> bool:
+    try:
+        return bool(checkpoint.load(out)[0]["descent"]["round"][0])
+    except FedgdError:
+        return False
 
 
 def _progress() -> OnRound:

@@ -184,7 +184,7 @@ def ask_for_run(folder: ServerFolder, new: bool) -> Job:
         resume = job and job.resumable and not new
         job = Job(job.run if job and resume else new_run_name())
         job.save(folder.runs)
-    log.info("Waiting for the run %s", job.run)
+    log.info("Waiting for the server to end the run %s. Its log shows the progress.", job.run)
     while job.status is None:
         time.sleep(0.2)
         job = Job.latest(folder.runs) or job

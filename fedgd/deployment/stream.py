@@ -167,18 +167,24 @@ class StreamGrid(BasicGrid):
         """Until `close`, see that every node that Flower has online holds an invitation."""
         held: dict[str, tuple[int, str]] = {}
         while True:
-            for id, (node, _) in list(held.items()):
-                if node not in self._streams and self._is_answered(id, node):
-                    del held[id]
-            for info in self.flower.get_nodes():
-                self._known[info.node_id] = info
-                # A node that restarted has lost its invitation, and shows a later activation.
-                life = (info.node_id, info.last_activated_at)
-                if life not in held.values() and info.node_id not in self._streams:
-                    for id in self.flower.push_messages([self._invitation(info.node_id, offer)]):
-                        held[id] = life
+            try:
+                self._invite(offer, held)
+            except Exception as error:  # if this thread ended, no node could return
+                log.warning("Could not invite the nodes just now: %r", error)
             if self._closing.wait(LOOK_SECONDS):
                 return
+
+    def _invite(self, offer: dict[str, str | int], held: dict[str, tuple[int, str]]) -> None:
+        for id, (node, _) in list(held.items()):
+            if node not in self._streams and self._is_answered(id, node):
+                del held[id]
+        for info in self.flower.get_nodes():
+            self._known[info.node_id] = info
+            # A node that restarted has lost its invitation, and shows a later activation.
+            life = (info.node_id, info.last_activated_at)
+            if life not in held.values() and info.node_id not in self._streams:
+                for id in self.flower.push_messages([self._invitation(info.node_id, offer)]):
+                    held[id] = life
 
     def _is_answered(self, invitation: str, node: int) -> bool:
         try:

@@ -11,6 +11,7 @@ import tomli_w
 
 import fedgd
 from fedgd.data import load_federation
+from fedgd.data.catalogue import built_in_name
 from fedgd.data.federation import Federation
 from fedgd.data.nodes import load_server
 from fedgd.deployment import compose
@@ -28,6 +29,13 @@ from fedgd.scenario.files import Source, as_values, load_scenario, to_toml
 
 COMPOSE_FILE = "docker-compose.yml"
 PACKAGE = Path(fedgd.__file__).parent
+PROJECT = Path("deployment", "project")
+SOURCES = (
+    "**/*.py", "py.typed", "**/templates/*.html", "scenarios/**/*.toml", "deployment/*.sh",
+    "deployment/*.yml", "deployment/project/*.toml", "deployment/project/*.txt",
+    "deployment/project/*/app.py", "deployment/project/*/Dockerfile", "deployment/project/*/*.yml",
+)  # fmt: skip
+"""What is copied of the package. In a checkout, a user's data may lie beside these."""
 USUAL_NODES = 32
 """With more clients than this, one container for each has to be asked for."""
 
@@ -52,7 +60,7 @@ def deploy(
     listed = loaded.deployment.nodes
     if listed and nodes not in (None, len(listed)):
         raise InputError("--nodes deals out a simulation's clients; this scenario lists its nodes")
-    plan, federation = plan_deployment(loaded)
+    plan, federation = plan_deployment(loaded := _without_default_test_rows(loaded))
     members = _members(federation.facts.clients, _blocks(federation, len(listed) or nodes))
     if (loaded.deployment.min_nodes or 0) > len(members):
         raise InputError(f"deployment.min_nodes is more than the {len(members)} nodes")
@@ -87,6 +95,15 @@ def deploy(
         for path in (root, *root.rglob("*")):
             os.chown(path, user, group)
     return {member.name: root / "nodes" / member.name for member in members}
+
+
+def _without_default_test_rows(scenario: Scenario) -> Scenario:
+    """Test rows go to the server as they are, so a private run has only those it asks for."""
+    data = scenario.data
+    chosen = (data.test, data.split_column, data.test_fraction) != (None, None, None)
+    if scenario.privacy is None or chosen or built_in_name(data.source):
+        return scenario
+    return scenario.model_copy(update={"data": data.model_copy(update={"test_fraction": 0.0})})
 
 
 def _is_root() -> bool:
@@ -138,10 +155,11 @@ def _terms(plan: Plan, member: Member) -> Terms:
     """Just what the scenario asks for, once."""
     privacy = protection(plan)
     if privacy is None:
-        return Terms(no_privacy=True)
+        return Terms(no_privacy=True, budget_per_run=plan.facts.public)
     uses = [(r, n * privacy.cap) for r, n in uses_per_round(privacy, member.hosted).items()]
+    target = privacy.terms.epsilon if privacy.terms.noise_multiplier is None else None
     return Terms(
-        epsilon=max(privacy.terms.epsilon or 0, largest_epsilon(uses, privacy.account.delta)),
+        epsilon=max(target or 0, largest_epsilon(uses, privacy.account.delta)),
         delta=privacy.account.delta,
         unit=privacy.terms.unit,
         min_noise_multiplier=privacy.account.release.multiplier,
@@ -189,16 +207,26 @@ def _write_shared(
     folder.key.touch(0o600)
     folder.key.write_bytes(key)
     folder.certificate.write_bytes(certificate)
-    write_facts(folder.facts, federation.facts, federation.coding, federation.credit)
+    write_facts(folder.facts, scenario, federation)
     _write(folder.path / ".env", f"FEDGD_USER={owner}\n")
     for file, _ in code_files(scenario).values():
         shutil.copyfile(file, folder.path / file.name)
     # The images are built from the very fedgd that planned the run.
-    skip = shutil.ignore_patterns("__pycache__")
-    shutil.copytree(PACKAGE / "deployment" / "project", folder.app, ignore=skip)
-    shutil.copytree(PACKAGE, folder.app / "fedgd", ignore=skip)
-    shutil.copytree(PACKAGE / "scenarios", folder.app / "scenarios")
+    for file in _sources():
+        # As in a checkout, the project's files and the scenarios also stand beside the package.
+        beside = file.relative_to(PROJECT) if file.is_relative_to(PROJECT) else file
+        for place in {
+            Path("fedgd", file),
+            *[beside] * (beside != file or "scenarios" in file.parts),
+        }:
+            (folder.app / place).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(PACKAGE / file, folder.app / place)
     _write(folder.app / "README.md", "The source of this folder's images, and its Flower app.\n")
+
+
+def _sources() -> set[Path]:
+    found = {file.relative_to(PACKAGE) for pattern in SOURCES for file in PACKAGE.glob(pattern)}
+    return {file for file in found if file.parts[0] != "scenarios" or file.suffix == ".toml"}
 
 
 def _write(path: Path, text: str) -> None:

@@ -1,5 +1,6 @@
 """What `fedgd deploy` writes, and what it refuses."""
 
+import shutil
 import tomllib
 from pathlib import Path
 
@@ -8,11 +9,12 @@ import pytest
 import yaml
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from in_process import CLINICS, InProcess
+from in_process import CLINICS, InProcess, edit
 from safetensors.numpy import load_file
 
 import fedgd
 from fedgd.data import load_federation
+from fedgd.deployment import writing
 from fedgd.deployment.partitions import deal
 from fedgd.errors import BudgetError, InputError
 
@@ -157,9 +159,59 @@ def test_a_network_from_a_file_trains_from_each_folders_own_copy(tmp_path):
     grid = InProcess(tmp_path / "out", settings=settings)
     source.unlink()
     assert grid.train().summary["clients"]["rounds_taken"] == [2] * 3
+    edit(grid.server.path / "net.py", "(30, 2)", "(30, 2).double().float()")
+    with pytest.raises(BudgetError, match="model file"):
+        grid.train("second")
 
 
 def test_the_two_images_share_their_layers():
     server, node = ((ROOT / side / "Dockerfile").read_text() for side in ("server", "clients"))
     shared = server[server.index("ARG BASE_IMAGE") : server.index("USER 1000")]
     assert shared in node
+
+
+def test_data_that_lie_in_a_checkout_are_not_copied_with_its_source(tmp_path, monkeypatch):
+    package = shutil.copytree(writing.PACKAGE, tmp_path / "fedgd")
+    for place in (".", "scenarios", "deployment/project/server"):
+        patients(package / place / "patients.csv", 5)
+    monkeypatch.setattr(writing, "PACKAGE", package)
+    fedgd.deploy(CLINICS, tmp_path / "out", nodes=1)
+    assert not list((tmp_path / "out").rglob("patients.csv"))
+
+
+def test_a_checkouts_links_are_followed_so_that_a_folder_can_build_its_image(tmp_path):
+    app = fedgd.deploy(CLINICS, tmp_path, nodes=1)["node-1"] / "app"
+    for side in ("server", "clients"):
+        for name in ("app.py", "Dockerfile", "compose.yml"):
+            assert (app / side / name).is_file()
+    for name in ("pyproject.toml", "constraints.txt", "scenarios/default.toml"):
+        assert (app / name).is_file()
+
+
+def own_table(tmp_path):
+    patients(tmp_path / "patients.csv", 100)
+    data = LISTED["data"] | {"source": str(tmp_path / "patients.csv")}
+    return {"rounds": 2, "data": data, "clients": {"count": 2}}
+
+
+@pytest.mark.parametrize(("settings", "rows"), [({}, 0), ({"data.test_fraction": 0.1}, 10)])
+def test_a_private_server_gets_only_the_test_rows_that_are_asked_for(tmp_path, settings, rows):
+    grid = InProcess(tmp_path / "out", own_table(tmp_path), {"privacy.epsilon": 1.0, **settings})
+    assert len(load_file(grid.server.rows)["y"]) == rows
+    notes = " ".join(grid.train().summary["data"]["notes"])
+    assert ("10 test rows, which ε does not protect" in notes) == bool(rows)
+
+
+def test_no_epsilon_is_claimed_on_a_coding_that_was_read_off_the_rows(tmp_path):
+    grid = InProcess(tmp_path / "out", own_table(tmp_path))
+    with grid.server.scenario.open("a") as scenario:
+        scenario.write("\n[privacy]\nepsilon = 1.0\n")
+    with pytest.raises(InputError, match="read off the rows"):
+        grid.train()
+
+
+def test_terms_pay_for_one_run_though_the_scenario_allows_more(tmp_path):
+    settings = {"privacy.epsilon": 50.0, "privacy.noise_multiplier": 10.0}
+    node = fedgd.deploy(CLINICS, tmp_path, settings, nodes=1)["node-1"]
+    terms = tomllib.loads((node / "node.toml").read_text())["terms"]
+    assert terms["epsilon"] == pytest.approx(fedgd.plan(CLINICS, settings)["privacy"]["epsilon"])

@@ -1,6 +1,7 @@
 """What a node refuses, what it lets out, and what its ledger remembers."""
 
 import re
+import shutil
 import sqlite3
 
 import numpy as np
@@ -14,7 +15,7 @@ from fedgd import wire
 from fedgd.block import Block
 from fedgd.deployment.folders import Terms
 from fedgd.deployment.ledger import Ledger
-from fedgd.errors import BudgetError
+from fedgd.errors import BudgetError, InputError
 from fedgd.privacy.accounting import Release
 
 
@@ -159,7 +160,7 @@ def test_in_a_block_each_client_pays_for_its_own_rounds(tmp_path):
         rows = sqlite3.connect(folder / "ledger" / "ledger.sqlite").execute(
             "SELECT * FROM releases"
         )
-        counts += sum(np.frombuffer(row[2], "<i8") for row in rows).tolist()
+        counts += sum(np.frombuffer(row[-1], "<i8") for row in rows).tolist()
     assert counts == taken
 
 
@@ -173,7 +174,7 @@ def test_a_secret_cohort_is_paid_for_in_full(tmp_path):
 def test_a_node_that_plans_otherwise_than_the_server_refuses(clinics):
     facts = clinics.nodes["client-2"] / "facts.json"
     facts.write_text(re.sub(r'"row_norm": [\d.]+', '"row_norm": 2.0', facts.read_text()))
-    with pytest.raises(BudgetError, match="client-2 refuses the run: its plan differs"):
+    with pytest.raises(BudgetError, match=r"client-2 refuses the run: its facts\.json"):
         clinics.train()
 
 
@@ -184,17 +185,63 @@ def gaussian_delta(epsilon, tau):
 def test_runs_with_different_noise_compose_as_the_closed_form_says(tmp_path):
     path, terms = tmp_path / "ledger", Terms(epsilon=1.0, delta=1e-5)
     first = {Release("gaussian", 10.0): np.array([4])}
-    Ledger(path, terms, "a", first).charge(first)
+    Ledger(path, terms, "a", "a record", first).charge(1, first)
     fitting = max(n for n in range(99) if gaussian_delta(1, (4 / 100 + n / 400) ** 0.5) <= 1e-5)
     assert fitting == 12
-    Ledger(path, terms, "b", {Release("gaussian", 20.0): np.array([fitting])})
+    Ledger(path, terms, "b", "a record", {Release("gaussian", 20.0): np.array([fitting])})
     with pytest.raises(BudgetError):
-        Ledger(path, terms, "b", {Release("gaussian", 20.0): np.array([fitting + 1])})
+        Ledger(path, terms, "b", "a record", {Release("gaussian", 20.0): np.array([fitting + 1])})
 
 
 def test_two_runs_admitted_at_once_cannot_both_spend_the_budget(tmp_path):
     whole = {Release("gaussian", 10.0): np.array([7])}
-    first, second = (Ledger(tmp_path / "ledger", Terms(epsilon=1.0), run, whole) for run in "ab")
-    first.charge(whole)
+    first, second = (
+        Ledger(tmp_path / "ledger", Terms(epsilon=1.0), run, "a record", whole) for run in "ab"
+    )
+    first.charge(1, whole)
     with pytest.raises(BudgetError):
-        second.charge({Release("gaussian", 10.0): np.array([1])})
+        second.charge(1, {Release("gaussian", 10.0): np.array([1])})
+
+
+SECRET_COHORT = {"privacy.unit": "client", "privacy.trust": "central", "clients.per_round": 2}
+
+
+def test_a_run_under_an_earlier_runs_name_pays_again(tmp_path):
+    grid = InProcess(tmp_path, settings=SECRET_COHORT, nodes=1)
+    edit(grid.nodes["node-1"] / "node.toml", "budget_per_run = true", "budget_per_run = false")
+    shutil.rmtree(grid.train().folder)
+    with pytest.raises(BudgetError, match="its budget"):
+        grid.train()
+
+
+@pytest.mark.parametrize("round", [3, 2, 8])
+def test_a_run_that_is_paid_for_at_once_gets_each_round_once(tmp_path, round):
+    whole = {Release("gaussian", 10.0): np.array([7])}
+    Ledger(tmp_path / "ledger", Terms(epsilon=1.0), "a", "a client", whole).charge(3, None)
+    restarted = Ledger(tmp_path / "ledger", Terms(epsilon=1.0), "a", "a client", whole)
+    with pytest.raises(BudgetError, match=f"round {round} is answered already, or"):
+        restarted.charge(round, None)
+    restarted.charge(4, None)
+
+
+@pytest.mark.parametrize("change", [('unit = "record"', 'unit = "client"'), None])
+def test_a_ledger_does_not_add_up_runs_that_hide_different_things(clinics, change):
+    for folder in clinics.nodes.values():
+        edit(folder / "node.toml", "epsilon = 2.0", "epsilon = 99.0")
+        edit(folder / "node.toml", "no_privacy = false", "no_privacy = true")
+    if change:
+        clinics.train()
+        for path in (clinics.server.scenario, *(f / "node.toml" for f in clinics.nodes.values())):
+            edit(path, *change)
+    else:
+        edit(clinics.server.scenario, "epsilon = 2.0", "epsilon = inf")
+        clinics.train()
+        edit(clinics.server.scenario, "epsilon = inf", "epsilon = 2.0")
+    with pytest.raises(BudgetError, match="No ε covers both"):
+        clinics.train("second")
+
+
+def test_what_the_dealt_rows_depend_on_cannot_be_edited(clinics):
+    edit(clinics.server.scenario, "count = 3", "count = 9")
+    with pytest.raises(InputError, match=r"clients\.count was fixed"):
+        clinics.train()

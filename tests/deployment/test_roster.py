@@ -60,7 +60,9 @@ def test_after_a_crash_no_round_is_asked_for_twice_and_no_epsilon_is_forgotten(t
     result = grid.train()
     assert [charged(folder) for folder in grid.nodes.values()] == [12, 11, 11]
     assert result.summary["privacy"]["epsilon"] == pytest.approx(2, rel=0.003)
-    assert np.isnan(result.columns["second_moment"][6])
+    stepped = ~np.isnan(result.columns["second_moment"])
+    assert not stepped[6]
+    assert result.summary["clients"]["rounds_taken"] == [stepped.sum()] * 3
 
 
 def test_the_summary_has_what_a_deployment_can_know_and_no_more(tmp_path):
@@ -72,3 +74,29 @@ def test_the_summary_has_what_a_deployment_can_know_and_no_more(tmp_path):
     unknown = found["final"]["objective"], found["optimum"]["objective"], found["clipping"]
     assert (*unknown, found["guarantee"]["measured"]) == (None,) * 4
     assert found["guarantee"]["verdict"] == "not applicable"
+
+
+def test_lost_replies_do_not_show_a_secret_cohort(tmp_path):
+    secret = {"privacy.unit": "client", "privacy.trust": "central", "clients.per_round": 2}
+    grid = InProcess(tmp_path, settings=secret | {"rounds": 40})
+    grid.absent = lambda name: name == "client-0"
+    result = grid.train()
+    assert result.summary["faults"] == []
+    assert "lost replies void" in result.summary["guarantee"]["reason"]
+    assert "from client-0" not in (result.folder / "report.html").read_text()
+
+
+def test_a_resumed_run_keeps_no_report_that_understates_its_epsilon(tmp_path, caplog):
+    def crash(request):
+        if grid.round == 8:
+            raise SystemExit
+
+    grid = InProcess(tmp_path)
+    grid.absent = lambda name: grid.round == 5 or (name, grid.round) == ("client-1", 2)
+    with pytest.raises(FedgdError, match="Only 0"):
+        grid.train()
+    assert "Round 3, node client-1: no sum" in caplog.text
+    grid.absent, grid.tamper = lambda name: False, crash
+    with pytest.raises(SystemExit):
+        grid.train()
+    assert not {"summary.json", "report.html"} & {p.name for p in grid.server.runs.glob("*/*")}

@@ -24,6 +24,7 @@ from federation import (
     weights,
 )
 from in_process import CLINICS, EXACT, edit
+from safetensors.numpy import load_file, save_file
 
 import fedgd
 from fedgd.deployment.keys import node_identity
@@ -47,6 +48,12 @@ def test_streamed_and_stock_messages_give_the_simulations_weights(tmp_path, in_p
         streamed = site.run()
         edit(site.server / "scenario.toml", 'transport = "stream"', 'transport = "messages"')
         stock = site.run()
+        edit(site.server / "scenario.toml", 'transport = "messages"', 'transport = "stream"')
+        rows = site.nodes["node-2"] / "rows.safetensors"
+        save_file({"x": load_file(rows)["x"] * np.nan, "y": load_file(rows)["y"]}, rows)
+        (fault,) = summary(site.run())["faults"]
+        until(lambda: "Round 1, node node-2: a reply that is not finite" in site.log("server"))
+    assert (fault["rounds"], fault["lost"]) == (3, True)
     for folder in (streamed, stock):
         np.testing.assert_allclose(weights(folder), in_process, rtol=1e-10)
         assert summary(folder)["faults"] == []
@@ -163,6 +170,7 @@ def test_flwr_run_simulates_the_project_like_any_flower_app(tmp_path, in_process
     for part in ("pyproject.toml", "server/app.py", "clients/app.py"):
         (app / part).parent.mkdir(exist_ok=True)
         (app / part).write_bytes((ROOT / part).read_bytes())
+    fedgd.deploy(CLINICS, app / "deployment", nodes=1)
     port = next(free_ports())
     home.mkdir()
     (home / "config.toml").write_text(
@@ -183,3 +191,5 @@ def test_flwr_run_simulates_the_project_like_any_flower_app(tmp_path, in_process
         finally:
             kill_family(superlink)
     np.testing.assert_allclose(weights(tmp_path / "runs" / "simulated"), in_process, rtol=1e-10)
+    (delivered,) = (home / "apps").iterdir()
+    assert not (delivered / "deployment").exists()

@@ -74,6 +74,7 @@ def with_array(array):
         ([with_array(Array("float64", (1, SIZE), "raw", b"short"))], "buffer size"),
         ([constant(2, np.nan)], "not finite"),
         ([constant(2, np.inf)], "not finite"),
+        ([constant(2, 1e200)], "not finite"),
         ([constant(2, 1.0, (1, 100 * SIZE))], "shape"),
         ([constant(1, 1.0)], "late"),
     ],
