@@ -82,7 +82,7 @@ def predictions(run: Run, data: Any, overrides: Mapping[str, Any]) -> Prediction
     coding = _open_coding(run)
     tables, state = _open_model(run, overrides)
     # How a file is written is its own affair; what its columns mean is the run's.
-    own = dict.fromkeys(("data.test", "data.separator", "data.sheet"))
+    own = dict.fromkeys(("data.test", "data.separator", "data.decimal", "data.sheet"))
     scenario = load_scenario(tables, {**own, "data.source": data, **overrides})
     table = read_new_rows(scenario.data, coding)
     x = coding.x(table)

@@ -64,6 +64,18 @@ class Notation:
 
 
 POINT = Notation()
+BY_CELL = "by cell"
+"""In place of data.decimal in a private run, where no record may decide how another is read."""
+
+
+@dataclass(frozen=True)
+class ByCell(Notation):
+    """Each cell's own mark."""
+
+    separator: str = ""
+
+    def value(self, word: str) -> float:
+        return notation(None, self.separator, [word]).value(word)
 
 
 def notation(declared: str | None, separator: str, sample: Iterable[str]) -> Notation:
@@ -71,6 +83,8 @@ def notation(declared: str | None, separator: str, sample: Iterable[str]) -> Not
 
     Where 1,234 or 1.234 could be either, the mark is the other one, so that the cell is refused.
     """
+    if declared == BY_CELL:
+        return ByCell(separator=separator)
     if declared:
         return Notation(declared, grouped=True)
     words = [_plain(word) for word in sample if "," in word or "." in word]

@@ -9,7 +9,7 @@ import duckdb
 import numpy as np
 from numpy.typing import NDArray
 
-from fedgd.data.cells import Notation
+from fedgd.data.cells import Notation, notation
 from fedgd.data.table import Column, Table, Words, unreadable
 from fedgd.scenario import Data
 
@@ -48,7 +48,7 @@ def fetch(database: Database, expressions: Sequence[str], rows: str) -> list[NDA
 
 
 def fetch_words(
-    database: Database, fields: Sequence[str], rows: str, notation: Notation
+    database: Database, fields: Sequence[str], rows: str, marks: Notation
 ) -> Iterator[Words]:
     """Columns of text, without making a Python string for every cell."""
     if not fields:
@@ -59,24 +59,27 @@ def fetch_words(
     words = database.execute("SELECT unnest(enum_range(NULL::word))").fetchall()
     for codes in fetch(database, [f"enum_code({text}::word)" for text in texts], rows):
         used, own = np.unique(codes, return_inverse=True)
-        yield Words.indexed(own, [words[code][0] for code in used.tolist()], notation)
+        yield Words.indexed(own, [words[code][0] for code in used.tolist()], marks)
 
 
 def read_parquet(path: Path, data: Data) -> Table:
-    notation = Notation(data.decimal or ".", grouped=data.decimal is not None)
+    marks, labels = (
+        notation(data.decimal, "", ()),
+        (data.client_column, *data.ignore, *data.categories),
+    )
     rows = f"read_parquet({only(path)}, hive_partitioning = false)"
     try:
         with connect() as database:
             relation = database.sql(f"FROM {rows}")
             fields = {
-                name: (f"#{i + 1}", kind.id.endswith(_NUMERIC) and name != data.client_column)
+                name: (f"#{i + 1}", kind.id.endswith(_NUMERIC) and name not in labels)
                 for i, (name, kind) in enumerate(zip(relation.columns, relation.types, strict=True))
                 if not name.startswith("__index_level_")  # a DataFrame's index, saved with it
             }
             doubles = [f"coalesce({f}::DOUBLE, 'nan')" for f, numeric in fields.values() if numeric]
             numbers = iter(fetch(database, doubles, rows))
             texts = [field for field, numeric in fields.values() if not numeric]
-            words = fetch_words(database, texts, rows, notation)
+            words = fetch_words(database, texts, rows, marks)
             columns: dict[str, Column] = {
                 name: next(numbers) if numeric else next(words)
                 for name, (_, numeric) in fields.items()

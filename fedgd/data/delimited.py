@@ -13,11 +13,12 @@ from collections.abc import Generator, Iterable
 from contextlib import closing
 from itertools import islice
 from pathlib import Path
+from typing import Any
 
 import duckdb
 import numpy as np
 
-from fedgd.data.cells import MISSING, Notation, fold, notation, spell
+from fedgd.data.cells import MISSING, ByCell, Notation, fold, notation, spell
 from fedgd.data.database import Database, connect, fetch, fetch_words, literal, only
 from fedgd.data.header import HEAD_ROWS, Header, common_width, find_header, names_in
 from fedgd.data.table import Column, Table, unreadable
@@ -28,6 +29,7 @@ _SEPARATORS = "\t;,|"
 """In order of precedence: a comma may be a decimal mark, which a semicolon never is."""
 _HEAD_CHARACTERS = 1 << 18
 _MIN_HEAD_ROWS = 30
+_SPARE_FIELDS = 6
 _CODE = re.compile(r"0\d+")
 _BLANK = literal(" \t\N{NO-BREAK SPACE}")
 
@@ -46,12 +48,12 @@ def _not_utf8(path: Path) -> InputError:
 
 
 def _read(path: Path, data: Data) -> Table:
+    _check_line_ends(path)
     separator, head = _head(path, data)
     header = find_header(path.name, head, data)
     sample = head[header.start :]
-    marks = notation(data.decimal, separator, (cell for row in sample for cell in row))
-    ignored = {fold(name) for name in data.ignore}
-    read = [i for i, name in enumerate(header.names) if name and fold(name) not in ignored]
+    marks = notation(data.decimal, separator, header.cells(head, data))
+    read = header.read(data)
     numeric = _likely_numeric({i: fold(header.names[i]) for i in read}, sample, marks, data)
     kept = f"cells WHERE rowid >= {header.start} AND NOT blank"
     with connect() as database:
@@ -65,9 +67,11 @@ def _read(path: Path, data: Data) -> Table:
             if sound == numeric:
                 break
             numeric = sound
-        _check_quotes(database, path, separator, set(range(len(header.names))) - set(numeric))
+        _check_quotes(database, path, separator, len(header.names), set(numeric))
         if ragged.any():
             line, row = _record(path, separator, int(records[ragged.argmax()]))
+            if len(row) == len(header.names):
+                raise InputError(f"{path.name}, row {line} has extra spaces between its fields")
             raise InputError(
                 f"{path.name}, row {line} has {len(row)} field(s), but the table has"
                 f" {len(header.names)}. Is the file cut off, or a {separator!r} out of place?"
@@ -75,13 +79,17 @@ def _read(path: Path, data: Data) -> Table:
         text = sorted(set(read) - set(numeric))
         words = fetch_words(database, _fields(text), kept, marks)
         found: dict[int, Column] = dict(zip(numeric + text, [*numbers, *words], strict=True))
+    notes = header.notes
+    # Answers for new rows go by position, so a row that gets none must be mentioned.
+    if data.target is None and len(records) and (gaps := int(np.ptp(records)) + 1 - len(records)):
+        notes += (f"{path.name}: skipped {gaps} row(s) whose cells are all empty.",)
     unread = np.broadcast_to(np.nan, len(records))  # an ignored column is only looked for
     columns = {name: found.get(i, unread) for i, name in enumerate(header.names) if name}
 
     def locate(row: int) -> str:
         return f"{path.name}, row {_record(path, separator, int(records[row]))[0]}"
 
-    return Table(path.name, columns, locate, header.notes)
+    return Table(path.name, columns, locate, notes)
 
 
 def _fields(indices: Iterable[int]) -> list[str]:
@@ -103,10 +111,23 @@ def _likely_numeric(
     return [i for i, name in names.items() if name not in labels and is_numeric(i, name)]
 
 
+def _opener(path: Path) -> Any:
+    return gzip.open if path.suffix.lower() == ".gz" else open
+
+
+def _check_line_ends(path: Path) -> None:
+    """After one CR LF, DuckDB takes the character that follows any CR for its LF."""
+    with _opener(path)(path, "rb") as file:
+        if not file.readline(1 << 20).endswith(b"\r\n"):
+            return
+        while text := file.read(1 << 24) + file.readline(1 << 24):
+            if text.removesuffix(b"\r").count(b"\r") != text.count(b"\r\n"):
+                raise InputError(f"{path.name} mixes two kinds of line end; save it again")
+
+
 def _records(path: Path, separator: str, strict: bool = False) -> Generator[tuple[int, list[str]]]:
     """Each record that DuckDB would count, with the line on which it starts."""
-    opener = gzip.open if path.suffix.lower() == ".gz" else open
-    with opener(path, "rt", encoding="utf-8-sig", newline="") as file:
+    with _opener(path)(path, "rt", encoding="utf-8-sig", newline="") as file:
         reader = csv.reader(file, delimiter=separator, skipinitialspace=True, strict=strict)
         line = 1
         try:
@@ -157,8 +178,8 @@ def _load(
     """Make the table `cells`, with a row for each record. A number that cannot be read is inf."""
     width = len(header.names)
     last = max(i for i, name in enumerate(header.names) if name)
-    # A short row is padded with NULL, an empty cell stays '', and a long row fills the spare field.
-    fields = _fields(range(width + 1))
+    # A short row is padded with NULL, an empty cell stays '', and a long row fills a spare field.
+    fields = _fields(range(width + _SPARE_FIELDS))
     reader = (
         f"read_csv({only(path)}, auto_detect = false, header = false, delim = {literal(separator)},"
         " quote = '\"', escape = '\"', comment = '', strict_mode = false, null_padding = true,"
@@ -169,7 +190,7 @@ def _load(
     values = [_number(f, marks) if i in numeric else f for i, f in enumerate(fields[:width])]
     select = (
         f"CREATE OR REPLACE TABLE cells AS SELECT {', '.join(values)},"
-        f" c{last} IS NULL OR coalesce(trim(c{width}), '') <> '' AS ragged,"
+        f" c{last} IS NULL OR trim(concat({', '.join(fields[width:])})) <> '' AS ragged,"
         f" CASE WHEN trim(c0, {_BLANK}) <> '' THEN false"
         f" ELSE trim(concat({', '.join(fields)}), {_BLANK}) = '' END AS blank FROM {reader}"
     )
@@ -183,14 +204,32 @@ def _load(
 
 def _number(field: str, marks: Notation) -> str:
     text = f"replace(replace({field}, '.', 'x'), ',', '.')" if marks.decimal == "," else field
+    if isinstance(marks, ByCell) and marks.separator == ";":
+        unclear = f"regexp_full_match(trim({field}), '[+-]?[1-9]\\d{{0,2}}\\.\\d{{3}}')"
+        text = f"CASE WHEN NOT {unclear} THEN replace({field}, ',', '.') END"
     missing = f"lower(trim({field})) IN ({', '.join(map(literal, MISSING))})"
     otherwise = f"CASE WHEN {field} IS NULL OR {missing} THEN 'nan' ELSE 'inf' END::DOUBLE"
     return f"coalesce(try_cast({text} AS DOUBLE), {otherwise}) AS {field}"
 
 
-def _check_quotes(database: Database, path: Path, separator: str, text: set[int]) -> None:
+def _check_quotes(
+    database: Database, path: Path, separator: str, width: int, numeric: set[int]
+) -> None:
     """An open quotation mark swallows the rows below it, so line breaks in cells are checked."""
+    text = set(range(width)) - numeric
     breaks = f"regexp_matches(concat({', '.join(_fields(text))}), '[\\r\\n]')"
     if text and fetch(database, ["1"], f"cells WHERE {breaks} LIMIT 1")[0].size:
-        for _ in _records(path, separator, strict=True):
-            pass
+        for line, row in _records(path, separator, strict=True):
+            # The line on which a stray mark closes has the rest of its row outside the cell.
+            for field, cell in enumerate(row):
+                first, *others = cell.splitlines() or [""]
+                counts = [first.count(separator), *(part.count(separator) for part in others)]
+                if others and counts == [
+                    width - 1 - field,
+                    *[width - 1] * (len(others) - 1),
+                    field,
+                ]:
+                    raise InputError(
+                        f"{path.name}, row {line}: a quotation mark swallows the next"
+                        f" {len(others)} row(s). Delete it, or write it twice in a quoted cell"
+                    )

@@ -30,6 +30,16 @@ class Header:
     """The index of the first row of data."""
     notes: tuple[str, ...]
 
+    def read(self, data: Data) -> list[int]:
+        """The fields that are not ignored."""
+        ignored = {fold(name) for name in data.ignore}
+        return [i for i, name in enumerate(self.names) if name and fold(name) not in ignored]
+
+    def cells(self, head: Sequence[Sequence[str]], data: Data) -> list[str]:
+        """Of those fields, in the first rows of data."""
+        fields = self.read(data)
+        return [row[i] for row in head[self.start :] for i in fields if i < len(row)]
+
 
 def names_in(row: Sequence[str], data: Data) -> int:
     """How many of the columns that the scenario speaks of this row names."""

@@ -32,7 +32,11 @@ def _is_array(value: Any) -> bool:
 
 def _is_pair(value: Any) -> bool:
     """Whether this is (x, y), and not two clients or two rows of numbers."""
-    if not (isinstance(value, tuple | list) and len(value) == 2 and _is_array(value[1])):
+    if not (isinstance(value, tuple | list) and len(value) == 2):
+        return False
+    if _is(value[1], "pandas", "DataFrame"):
+        return bool(value[1].shape[1] == 1)
+    if not _is_array(value[1]):
         return False
     return isinstance(value, tuple) or not _is_array(value)
 
@@ -67,9 +71,10 @@ def read_object(name: str, value: Any, data: Data) -> tuple[Table, Table | None]
     if _is_pair(value):
         x, y = value
         if _is(x, "pandas", "DataFrame"):
-            if len(x) != len(y) or TARGET in x.columns:
-                raise InputError(f"{name}: x must have a row for each y, and no column 'y'")
-            return _frame_table(name, x.assign(**{TARGET: _array(name, y).reshape(-1)})), None
+            y = _array(name, y)
+            if y.shape not in ((len(x),), (len(x), 1)) or TARGET in x.columns:
+                raise InputError(f"{name}: y must have one value for each row, and x no column 'y'")
+            return _frame_table(name, x.assign(**{TARGET: y.reshape(-1)})), None
         return array_table(name, {"x": _array(name, x), TARGET: _array(name, y)}), None
     if _is_array(value):
         return array_table(name, {"x": _array(name, value)}), None
@@ -115,6 +120,8 @@ def _dataset_arrays(name: str, dataset: Any) -> dict[str, NDArray[Any]]:
         x, y = dataset.tensors
     else:
         streamed = _is(dataset, "torch.utils.data", "IterableDataset")
+        if not (streamed or hasattr(dataset, "__len__")):
+            raise InputError(f"{name}: a Dataset needs __len__, unless it is an IterableDataset")
         items = list(dataset) if streamed else [dataset[i] for i in range(len(dataset))]
         if not all(isinstance(item, tuple | list) and len(item) == 2 for item in items):
             raise InputError(f"{name}: each item of a Dataset must be a pair (x, y)")

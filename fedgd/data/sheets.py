@@ -39,7 +39,7 @@ def read_sheet(path: Path, data: Data) -> Table:
     head, rows = heads[candidates[0]], sheets[candidates[0]]
     header = find_header(path.name, head, data)
     kept = [i for i in range(header.start, len(rows)) if any(map(spell, rows[i]))]
-    marks = notation(data.decimal, "", (cell for row in head for cell in row))
+    marks = notation(data.decimal, "", header.cells(head, data))
     columns: dict[str, Column] = {
         name: Words.of((rows[i][j] for i in kept), marks)
         for j, name in enumerate(header.names)

@@ -11,7 +11,7 @@ import numpy as np
 
 from fedgd.data.arrays import IDX_LABELS, TARGET, read_idx_folder, read_npz
 from fedgd.data.catalogue import BUILT_IN
-from fedgd.data.cells import POINT, fold, listed_level, spell
+from fedgd.data.cells import BY_CELL, POINT, fold, listed_level, spell
 from fedgd.data.memory import check_memory
 from fedgd.data.objects import clients_of, read_object
 from fedgd.data.table import Column, Indices, Mask, Table, Words, stack
@@ -63,6 +63,8 @@ class Part:
 
 
 def read_source(data: Data, private: bool) -> Source:
+    if private and data.decimal is None:
+        data = data.model_copy(update={"decimal": BY_CELL})
     tests = [] if data.test is None else read_parts(data.test, data, "data.test")
     parts = read_parts(data.source, data, "data.source", _paths(data.test) if tests else [])
     if any(part.is_test for part in parts) and (tests or data.test_fraction or data.split_column):
@@ -148,6 +150,8 @@ def _read_path(path: Path, data: Data) -> tuple[Table, Table | None]:
         check_memory(path.stat().st_size, f"the rows of {path.name}")
         if suffix == ".npz":
             return read_npz(path, data)
+        if suffix == ".npy":
+            raise InputError(f"{path.name} holds one array; save x and y together with numpy.savez")
         if not data.named:
             raise InputError(f"give data.target: the column of {path.name} to predict")
         # Each reader is imported only when its format turns up.
@@ -167,7 +171,9 @@ def _tidied(table: Table, data: Data) -> Table:
     if not len(table):
         raise InputError(f"{table.name} has no rows")
     table = table.respelled(data.named)
-    _check_last_row(table, None if data.target in data.categories else data.target)
+    _check_repeated_header(table)
+    if data.target is not None:
+        _check_last_row(table, None if data.target in data.categories else data.target)
     if not data.missing:
         return table
     levels = {listed_level(value) for value in data.missing}
@@ -180,6 +186,16 @@ def _tidied(table: Table, data: Data) -> Table:
         return np.where(np.isin(column, numbers), np.nan, column) if column.ndim == 1 else column
 
     return replace(table, columns={name: marked(c) for name, c in table.columns.items()})
+
+
+def _check_repeated_header(table: Table) -> None:
+    """Files that were joined end to end keep their headers, which would pass for one more level."""
+    texts = {name: column for name, column in table.columns.items() if isinstance(column, Words)}
+    repeats = np.ones(len(table), np.bool_)
+    for name, column in texts.items():
+        repeats &= np.array([word == name for word in column.words])[column.codes]
+    if len(texts) > 1 and repeats.any():
+        raise InputError(f"{table.place(int(repeats.argmax()))} repeats the header; delete it")
 
 
 def _check_last_row(table: Table, target: str | None) -> None:
