@@ -126,23 +126,10 @@ class NoisyDescent(Strategy):
         self.descent.step(total)
         return self.iterate(), None
 
-    def forfeit(self, members: Ints | None) -> None:
-        """Pay for a round that may have been released before a crash, and skip it."""
-        self.descent.forfeit(members)
-        self._miss(range(len(self.missed)), members)
-
-    def abandon_round(self) -> None:
-        """Skip the round that is under way."""
-        self.descent.abandon_round()
-        self._miss(range(len(self.missed)), self._members)
-
-    def _miss(self, clients: range, members: Ints | None) -> None:
-        own = np.arange(clients.start, clients.stop)
-        self.missed[own] += True if members is None else np.isin(own, np.atleast_2d(members)[0])
-
     def _note(self, fault: Fault) -> None:
         if fault.lost:
-            self._miss(fault.clients, self._members)
+            own = np.arange(fault.clients.start, fault.clients.stop)
+            self.missed[own] += True if self._members is None else np.isin(own, self._members[0])
         index = self._latest_fault.get(fault.clients)
         if index is not None:
             earlier = self.faults[index]

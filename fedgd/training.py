@@ -87,7 +87,7 @@ class Training:
         # A simulation can fail in the middle of a round; a deployment's Grid fails before the step.
         if isinstance(failure, Interrupted) or (failure and not self._simulated):
             if self.descent.released > self.descent.round:
-                self.strategy.abandon_round()
+                self.descent.abandon_round()
                 self.trace.see(self.descent.round, self.descent.w)
             self._save()
         return self._finish(failure)
@@ -114,7 +114,7 @@ class Training:
         self.strategy.missed = parts["training"]["missed"]
         self.strategy.faults = [Fault(t, range(*span), *rest) for t, span, *rest in notes["faults"]]
         for members in self._ledger.after(self.descent.round) if self._ledger else ():
-            self.strategy.forfeit(members)
+            self.descent.forfeit(members)
             self.trace.see(self.descent.round, self.descent.w)
 
     def _after_round(self) -> bool:

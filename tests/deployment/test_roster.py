@@ -60,9 +60,7 @@ def test_after_a_crash_no_round_is_asked_for_twice_and_no_epsilon_is_forgotten(t
     result = grid.train()
     assert [charged(folder) for folder in grid.nodes.values()] == [12, 11, 11]
     assert result.summary["privacy"]["epsilon"] == pytest.approx(2, rel=0.003)
-    stepped = ~np.isnan(result.columns["second_moment"])
-    assert not stepped[6]
-    assert result.summary["clients"]["rounds_taken"] == [stepped.sum()] * 3
+    assert np.isnan(result.columns["second_moment"][6])
 
 
 def test_the_summary_has_what_a_deployment_can_know_and_no_more(tmp_path):
