@@ -63,8 +63,8 @@ def skewed_sizes():
 VARIANTS = {
     "": dict,
     "unclipped": lambda: {"privacy": None, "noise.scale": 0.02},
-    "observed": lambda: {"observe_every": None, "rounds": 200},
-    "unobserved": lambda: {"rounds": 200},
+    "observed": lambda: {"observe_every": None, "rounds": 100},
+    "unobserved": lambda: {"rounds": 100},
     "equal": lambda: dealt([60] * 200) | {"rounds": 15},
     "skewed": lambda: dealt(skewed_sizes()) | {"rounds": 15},
     "10000": lambda: population(10_000),
@@ -122,9 +122,11 @@ def compare(part, commands, turns):
     for _ in range(turns):
         for name, command in commands.items():
             done = subprocess.run(command, capture_output=True, text=True)
-            if done.returncode:
+            # Not the exit status: pfl's workers sometimes abort as they shut down.
+            lines = [line for line in done.stdout.splitlines() if line.startswith("{")]
+            if not lines:
                 sys.exit(f"{name} failed on {part}:\n{done.stderr}")
-            found = json.loads(done.stdout.splitlines()[-1])
+            found = json.loads(lines[-1])
             best[name] = min(best.get(name, found), found, key=lambda f: f["seconds_per_round"])
     first = next(iter(best.values()))["seconds_per_round"]
     for name, found in best.items():

@@ -33,6 +33,8 @@ class Cohort:
     """Each message's weight in the sum."""
     scales: list[Floats]
     """For each stage of noise."""
+    deviation: Tensor
+    """[runs or 1, 1]: of the noise on the sum, if that on the messages is Gaussian."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -147,9 +149,7 @@ class Block:
                     else:
                         gradients(piece).add_to(total, piece.weights * shares[..., None])
         if self._noise_on_sum and stages:
-            variance = sum(np.square(cohort.shares * cohort.scales[i]).sum(axis=1) for i in stages)
-            noise = streams("noise").normal(*total.shape).to(total)
-            total.addcmul_(noise, self._tensor(np.sqrt(variance))[:, None])
+            total.addcmul_(streams("noise").normal(*total.shape).to(total), cohort.deviation)
         return total
 
     def _updates(
@@ -184,7 +184,9 @@ class Block:
             clients, present = (np.take_along_axis(a, order, 1) for a in (clients, present))
         shares = self.estimator.cohorts.weights[clients] * present
         scales = [table[self._plan_of_run, clients] for table in self._scales]
-        return Cohort(clients, present, shares, scales)
+        variance = sum(np.square(shares * scales[i]).sum(1, keepdims=True) for i in self._stages)
+        deviation = self._tensor(np.atleast_2d(np.sqrt(variance)))
+        return Cohort(clients, present, shares, scales, deviation)
 
     def _work(self, streams: Streams, cohort: Cohort) -> Iterable[Chunk]:
         batches, clients = self.estimator.batches, cohort.clients

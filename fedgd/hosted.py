@@ -89,7 +89,8 @@ class Hosted:
         return table[None, None]
 
     def tensor(self, array: NDArray[Any]) -> Tensor:
-        return torch.from_numpy(np.require(array, self.dtype, ["C", "W"])).to(self.device)
+        copy = None if array.flags.writeable else True
+        return torch.from_numpy(np.array(array, self.dtype, copy=copy, order="C")).to(self.device)
 
     def limit(self, runs: int, groups: int) -> int:
         """How many rows of each group are worked on at once."""

@@ -107,25 +107,28 @@ class LocalTraining:
             size, l2, proximal = np.tile(self._settings, live)
             rate, at = -size * active, own[: live * runs]
             rows, weights = self._batches(visit, active, self._firsts[trainees], rate)
-            # The step goes straight into the copies of w, unless they are still to be read.
-            change = at
-            if l2.any() or proximal.any() or rows.shape[2] > hosted.limit(len(at), len(at)):
-                change = at * hosted.tensor(rate * (l2 + proximal))[:, None]
-                pull = hosted.tensor(rate * proximal).view(live, runs, 1)
-                change.view(live, runs, -1).addcmul_(pull, w, value=-1)
+            # The step goes straight into the copies of w, unless they are still to be read, or it
+            # needs noise: added on its own, a large w could round the noise away and not the step.
+            pulled = l2.any() or proximal.any()
+            apart = pulled or noise or rows.shape[2] > hosted.limit(len(at), len(at))
+            change = torch.zeros_like(at) if apart else at
             each = clip and replace(clip, bound=clip.bound.expand(runs, 1).repeat(live, 1))
             keys = None if self._keys is None else self._keys[visit]
             for piece in hosted.pieces(rows, weights, len(at)):
                 hosted.gradients(at, piece, each, keys).add_to(change, piece.weights)
-            if change is not at:
-                at += change
             if noise is not None:
                 perturbation, scales = noise
                 scale = hosted.tensor(scales[:, units][:, :live].T.ravel() * size * active)
                 # A stream for each step is read in the units' order, whatever the chunks are.
                 if step not in self._noise:
                     self._noise[step] = self._streams("step noise", step)
-                at.copy_(perturbation.apply(at, scale[:, None], self._noise[step]))
+                change = perturbation.apply(change, scale[:, None], self._noise[step])
+            if pulled:
+                change.addcmul_(at, hosted.tensor(rate * (l2 + proximal))[:, None])
+                pull = hosted.tensor(rate * proximal).view(live, runs, 1)
+                change.view(live, runs, -1).addcmul_(pull, w, value=-1)
+            if apart:
+                at += change
         own = own.view(len(longest), runs, -1)
         return torch.sub(w, own, out=own).transpose(0, 1)
 

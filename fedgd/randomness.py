@@ -4,11 +4,12 @@ import hashlib
 import math
 import secrets
 from collections.abc import Callable
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 import torch
-from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
+from cryptography.hazmat.primitives.ciphers import Cipher, CipherContext, algorithms, modes
 from numpy.typing import NDArray
 from torch import Tensor
 
@@ -37,7 +38,11 @@ class Stream:
     """AES-256 in counter mode. Two short draws give the same numbers as one long draw."""
 
     def __init__(self, key: bytes) -> None:
-        self._cipher = Cipher(algorithms.AES(key), modes.CTR(bytes(16))).encryptor()
+        self._key = key
+
+    @cached_property
+    def _cipher(self) -> CipherContext:
+        return Cipher(algorithms.AES(self._key), modes.CTR(bytes(16))).encryptor()
 
     def words(self, count: int) -> Ints:
         """Uniform on all 64-bit integers."""

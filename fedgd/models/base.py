@@ -135,7 +135,7 @@ class Model(Backend):
     """Roughly what one row's gradient costs."""
     flops_per_call: int = 20_000_000
     """What the machine could do in the time that a call to `gradients` takes on no rows."""
-    chunk_floats: int = 1 << 21
+    chunk_floats: int = 1 << 22
     """A chunk's working memory on a CPU: within the cache, unless calls would be too many."""
     random: bool = False
     """Whether a gradient draws random numbers, as dropout does."""

@@ -18,6 +18,7 @@ from fedgd.models.products import product
 from fedgd.randomness import Floats
 
 EVALUATION_FLOATS = 1 << 20
+FEW_SCORES = 16
 
 
 @dataclass(frozen=True)
@@ -102,8 +103,13 @@ class Linear(Model):
 
     def gradients(self, w: Tensor, batch: Batch, seeds: Tensor | None = None) -> Gradients:
         assert isinstance(batch, LinearBatch)
-        x = batch.x.flatten(1, 2)
-        scores = torch.bmm(w.view(len(x), -1, self.width), x.mT).view(len(w), self.outputs, -1)
+        matrix, x = w.view(len(batch.x), -1, self.width), batch.x
+        if len(x) == 1 and matrix.shape[1] < FEW_SCORES <= x.shape[2] and x.shape[1] > 1:
+            # So thin a product keeps one core busy. A product for each unit keeps them all.
+            scores = torch.bmm(matrix.expand(x.shape[1], -1, -1), x[0].mT).transpose(0, 1)
+        else:
+            scores = torch.bmm(matrix, x.flatten(1, 2).mT)
+        scores = scores.contiguous().view(len(w), self.outputs, -1)
         slopes = self.loss.slope(scores, batch.y.flatten(1)[:, None])
         return LinearGradients(slopes.unflatten(2, batch.y.shape[1:]), batch)
 

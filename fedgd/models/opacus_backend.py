@@ -4,7 +4,6 @@ Sampling, division, noise and accounting stay with the plan. Opacus's own would 
 1/len(loader) and divide by a rounded batch size, which are not what the plan accounts for.
 """
 
-import copy
 import warnings
 from collections.abc import Callable
 from contextlib import nullcontext
@@ -19,6 +18,7 @@ from fedgd.models.base import Backend, Batch, Gradients, Model
 from fedgd.models.linear import Linear
 from fedgd.models.network.architectures import describe
 from fedgd.models.network.model import Network
+from fedgd.models.network.state import copied, forgetting
 
 # Opacus clips by c/(‖a‖ + 1e-6), which would shorten a gradient of length c and so bias a run
 # that is promised to be unbiased. In these units the 1e-6 is lost in rounding.
@@ -86,6 +86,11 @@ class OpacusGradients(Gradients):
         return self.messages(weights).sum(1)
 
 
+def _is_custom(module: nn.Module) -> bool:
+    """A user's code could mix the rows of a batch, so Opacus then gets one record at a time."""
+    return not all(type(layer).__module__.startswith("torch.nn.") for layer in module.modules())
+
+
 class OpacusBackend(Backend):
     """Stands in for a model's own `gradients`."""
 
@@ -101,10 +106,11 @@ class OpacusBackend(Backend):
             self._loss = lambda scores, y: model.loss.value(scores.T, y[None])
         else:
             assert isinstance(model, Network)
-            module, self._loss = copy.deepcopy(model.survey.training.usual.module), model.loss
+            module, self._loss = copied(model.survey.training.usual.module), model.loss
         for layer in module.modules():
             if getattr(layer, "inplace", False):  # Opacus's hooks forbid it.
                 vars(layer)["inplace"] = False
+        self._singly = _is_custom(module)
         self._parameters = [p for p in module.parameters() if p.requires_grad]
         self._module = GradSampleModule(module, loss_reduction="sum", strict=False)
 
@@ -118,8 +124,14 @@ class OpacusBackend(Backend):
     @torch.enable_grad()
     def _records(self, w: Tensor, x: Tensor, y: Tensor) -> Tensor:
         nn.utils.vector_to_parameters(w.clone(), self._parameters)
+        step = 1 if self._singly else len(x)
+        return torch.cat(
+            [self._of(*rows) for rows in zip(x.split(step), y.split(step), strict=True)]
+        )
+
+    def _of(self, x: Tensor, y: Tensor) -> Tensor:
         self._module.zero_grad(set_to_none=True)
-        with warnings.catch_warnings():
+        with warnings.catch_warnings(), forgetting(self._module):
             warnings.filterwarnings("ignore", "Full backward hook")
             self._loss(self._module(x.clone()), y).sum().backward()
         return torch.cat([vars(p)["grad_sample"].reshape(len(x), -1) for p in self._parameters], 1)
@@ -130,11 +142,12 @@ def check_opacus(model: Model) -> None:
     if not isinstance(model, Network):
         return
     w, x, y = model.survey.trial
-    module = copy.deepcopy(model.survey.training.usual.module)
+    module = copied(model.survey.training.usual.module)
     parameters = [p for p in module.parameters() if p.requires_grad]
     nn.utils.vector_to_parameters(w, parameters)
     with model.running(0):
-        losses = model.loss(module(x.clone()), y)
+        step = 1 if _is_custom(module) else len(x)
+        losses = model.loss(torch.cat([module(rows.clone()) for rows in x.split(step)]), y)
     rows = [
         torch.autograd.grad(loss, parameters, retain_graph=True, materialize_grads=True)
         for loss in losses

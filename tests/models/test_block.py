@@ -7,6 +7,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from zoo import Custom
 
 from fedgd.block import Block
 from fedgd.cohorts import ABSENT
@@ -234,3 +235,32 @@ def test_empty_poisson_batches_still_get_their_noise(model):
     rounds = [r for r in range(1, 12) if block.probe(r, w, members)[1] == 0]
     noise = np.array([block.answer(r, w, members) for r in rounds])
     assert noise.std() == pytest.approx(0.9 * block.estimator.cohorts.weights[1], rel=0.15)
+
+
+def test_a_module_that_writes_into_its_input_is_still_clipped_exactly():
+    module = Custom(lambda m, x: m.a(x.masked_fill_(x < 0, 5.0)), a=nn.Linear(FEATURES, 3))
+    block = block_of(scenario(model={"name": module}, privacy=CLIENT | {"clip": 0.01}, repeats=1))
+    for _ in range(2):
+        answer = block.answer(1, points(block), np.array([[0]]))
+        assert np.linalg.norm(answer) == pytest.approx(
+            0.01 * block.estimator.cohorts.weights[0], 1e-3
+        )
+
+
+def test_opacus_gives_a_users_code_no_batch_to_mix():
+    module = Custom(lambda m, x: m.a(x / 9 if x.min() < -0.33 else x), a=nn.Linear(FEATURES, 3))
+    native, opacus = (
+        block_of(scenario(model={"name": module}, privacy=RECORD | {"backend": backend}))
+        for backend in ("native", "opacus")
+    )
+    assert_close(*(block.answer(1, points(native), MEMBERS) for block in (opacus, native)))
+
+
+def test_rounding_cannot_keep_a_local_step_and_lose_its_noise():
+    """The noise alone is under half the spacing of float32 at w, and the step is not."""
+    local = {"local_steps": 2, "local_step_size": 1e-6}
+    privacy = RECORD | {"noise_multiplier": 0.02}
+    block = block_of(scenario(clients=local, privacy=privacy, repeats=1))
+    w = np.ones((1, block.model.size))
+    answers = {block.answer(r, w, np.array([[0]])).tobytes() for r in range(1, 9)}
+    assert len(answers) > 1

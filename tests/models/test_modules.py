@@ -11,6 +11,7 @@ from fedgd.data.federation import Rows
 from fedgd.errors import InputError
 from fedgd.models.network.architectures import cnn, mlp
 from fedgd.models.network.dropout import masks
+from fedgd.models.network.losses import RecordLoss
 
 IMAGE, TEXT, ROW = (2, 6, 6), (5,), (4,)
 
@@ -37,6 +38,16 @@ def without_gradient(m, x):
     with torch.no_grad():
         x = m.a(x)
     return m.out(x)
+
+
+def keeping(m, x):
+    m.features = m.a(x)
+    return m.out(m.features)
+
+
+def remembering(m, x):
+    m.top = max(m.top, float(x.detach().abs().max()))
+    return x / m.top
 
 
 def transformer(m, x):
@@ -71,6 +82,8 @@ MODULES = {
         IMAGE,
         FAST,
     ),
+    "keeps an activation": (dense(keeping), ROW, FAST),
+    "old weight norm": (lambda: head(nn.utils.weight_norm(nn.Linear(4, 5)), shape=ROW), ROW, MIXED),
     "layer used twice": (dense(lambda m, x: m.out(m.a(m.a(x).tanh()))), ROW, FAST),
     "convolution used twice": (
         lambda: head(*[nn.Conv2d(2, 2, 2), nn.Tanh()] * 2, shape=IMAGE),
@@ -127,6 +140,7 @@ MODULES = {
 }
 
 
+@pytest.mark.filterwarnings("ignore:.*weight_norm` is deprecated")
 @pytest.mark.parametrize("name", MODULES)
 def test_gradients_match_plain_autograd(name, monkeypatch):
     monkeypatch.setattr("fedgd.models.network.kernels.LARGE", 0)
@@ -135,6 +149,7 @@ def test_gradients_match_plain_autograd(name, monkeypatch):
     assert way in model.method
     assert (MIXED in model.method) == (way == MIXED)
     assert_matches_autograd(model, module, shape, tokens=3 if shape == TEXT else None)
+    model.module(model.start())
 
 
 @pytest.mark.parametrize("name", ["cnn on small images", "flattened by view", "residual in place"])
@@ -168,6 +183,38 @@ def test_a_gradient_that_is_not_finite_never_passes_the_clip(name, poison):
         without = weights.clone()
         without[:, *erased] = 0
         assert ((total(bad, weights) - total(x, without)).norm(dim=1) <= 1 + 1e-9).all()
+
+
+def aliased():
+    layer = nn.Linear(4, 3)
+    return Custom(lambda m, x: x @ m.plain[0].T, layer=layer, plain=[layer.weight])
+
+
+@pytest.mark.parametrize(
+    ("loss", "threshold"),
+    [
+        (F.binary_cross_entropy, 0.5),
+        (nn.MSELoss, 0.5),
+        (lambda p, t: -(3 * t * p.clamp(min=1e-6).log() + (1 - t) * (1 - p).log()), 0.5),
+        (nn.BCEWithLogitsLoss(pos_weight=torch.tensor(3.0)), 0),
+        (lambda s, t: (1 - s * (2 * t - 1)).relu(), 0),
+    ],
+)
+def test_the_loss_says_whether_one_output_is_a_probability(loss, threshold):
+    assert RecordLoss(loss, torch.device("cpu"), torch.float32).threshold == threshold
+
+
+def test_state_that_the_trial_does_not_show_is_forgotten_between_records():
+    def rare(m, x):
+        m.scale = m.scale * (2 if x.min() < -50 else 1)
+        return m.out(x * m.scale)
+
+    model, _ = network(lambda: Custom(rare, out=nn.Linear(4, 3), scale=1.0), ROW)
+    w, x, y, _ = sample(model, ROW, runs=1)
+    before = model.gradients(w, model.batch(x, y)).record_norms()
+    x[0, 0, 0] = -99
+    after = model.gradients(w, model.batch(x, y)).record_norms()
+    assert torch.equal(before.flatten()[1:], after.flatten()[1:])
 
 
 def hinge(outputs, targets):
@@ -218,6 +265,7 @@ def test_one_output(loss, classes, plain):
         (lambda: nn.BatchNorm2d(2, track_running_stats=False).eval(), "BatchNorm2d"),
         (lambda: nn.InstanceNorm2d(2, track_running_stats=True), "track_running_stats=False"),
         (lambda: Custom(lambda m, x: x - x.mean(0)), "depends on the other rows"),
+        (lambda: Custom(remembering, top=1.0), "remembers earlier rows"),
         (lambda: Custom(lambda m, x: x.cumsum(0)), "depends on the other rows"),
         (
             lambda: Custom(
@@ -253,6 +301,11 @@ def test_batch_norm_without_privacy_sees_a_clients_own_rows_and_no_padding():
         (lambda: nn.Linear(5, 3), r"rows, each of shape \[4\].*mat1"),
         (lambda: nn.Linear(4, 2), "one of 3 classes"),
         (lambda: nn.Linear(4, 3).requires_grad_(False), "no parameter to train"),
+        (aliased, "through a lambda or a plain list"),
+        (
+            lambda: Custom(lambda m, x: m.a(x.squeeze()).log_softmax(1), a=nn.Linear(4, 3)),
+            "one row",
+        ),
         (dense(lambda m, x: (m.out(x), x)), "one tensor.*tuple"),
     ],
 )

@@ -69,7 +69,6 @@ def test_a_model_and_a_loss_from_a_file_beside_the_scenario(tmp_path):
 def test_batch_norm_ends_with_the_training_rows_statistics():
     module = nn.Sequential(nn.LazyLinear(6), nn.BatchNorm1d(6), nn.ReLU(), nn.Linear(6, 3))
     plan, federation = prepare(fedgd.load_scenario(scenario({"name": module})))
-    plan.model.calibrate(federation.train)
     w, x = plan.model.start(), federation.train.x
     saved = plan.model.module(w)
     hidden = saved[0](torch.from_numpy(x).float())

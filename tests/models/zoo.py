@@ -1,7 +1,5 @@
 """Modules that users write, and plain autograd to judge their gradients by."""
 
-import copy
-
 import numpy as np
 import torch
 import torch.nn.functional as F
@@ -10,6 +8,7 @@ from torch import nn
 from fedgd.data.federation import Facts
 from fedgd.models.network.dropout import seeded
 from fedgd.models.network.model import Network
+from fedgd.models.network.state import copied
 
 CPU = torch.device("cpu")
 CLASSES = 3
@@ -26,7 +25,7 @@ def network(
     """The model, and a copy of its module for plain autograd."""
     with seeded(0, CPU):
         module = build().to(dtype)
-        return Network("test", copy.deepcopy(module), loss, facts(shape, classes), private), module
+        return Network("test", copied(module), loss, facts(shape, classes), private), module
 
 
 def plain_gradients(module, w, x, y, loss=F.cross_entropy):

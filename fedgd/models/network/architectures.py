@@ -1,6 +1,5 @@
 """The built-in networks, and a user's own from a file or from Python."""
 
-import copy
 import inspect
 import math
 import runpy
@@ -12,6 +11,8 @@ from typing import Any
 from torch import nn
 
 from fedgd.errors import InputError, nearest
+from fedgd.models.network.internals import has_gradient_hooks
+from fedgd.models.network.state import copied
 
 ACTIVATIONS = {"relu": nn.ReLU, "tanh": nn.Tanh, "gelu": nn.GELU}
 
@@ -92,7 +93,7 @@ def own_module(source: Any, shape: tuple[int, ...], outputs: int) -> nn.Module:
             asked = inspect.signature(source).parameters
             offered = {"shape": shape, "outputs": outputs}
             source = source(**{name: value for name, value in offered.items() if name in asked})
-        module = copy.deepcopy(source)
+        module = copied(source) if isinstance(source, nn.Module) else source
     except Exception as error:
         raise InputError(
             f"model.name could not be built: {describe(error)}. Give a torch.nn.Module, or a "
@@ -100,6 +101,12 @@ def own_module(source: Any, shape: tuple[int, ...], outputs: int) -> nn.Module:
         ) from error
     if not isinstance(module, nn.Module):
         raise InputError(f"model.name built a {type(module).__name__}, not a torch.nn.Module")
+    for name, parameter in source.named_parameters():
+        if has_gradient_hooks(parameter):
+            raise InputError(
+                f"The parameter {name!r} has a gradient hook, which would never be called. To mask "
+                f"its gradient, use torch.nn.utils.prune or a parametrization."
+            )
     return module
 
 

@@ -1,6 +1,7 @@
 """Any of torch's losses, or a user's function, as a loss for each record."""
 
 import copy
+import math
 from typing import Any
 
 import torch
@@ -29,6 +30,22 @@ def usual_loss(classes: int | None, outputs: int) -> Any:
     return nn.BCEWithLogitsLoss if (classes, outputs) == (2, 1) else nn.CrossEntropyLoss
 
 
+def _threshold(loss: Any, dtype: torch.dtype) -> float:
+    """½ if the loss reads a single output as a probability, and 0 if as a score."""
+
+    def at(output: float, target: float) -> float:
+        try:
+            return float(loss(*torch.tensor([[output], [target]], dtype=dtype)))
+        except Exception:
+            return math.nan
+
+    if not math.isfinite(at(0.5, 1)):
+        return 0.0
+    # A loss on probabilities fails below 0, or clamps there, or is fair to both classes at ½.
+    grows = math.isfinite(at(-2, 1)) and at(-2, 1) > at(-1, 1)
+    return 0.0 if grows and not math.isclose(at(0.5, 0), at(0.5, 1)) else 0.5
+
+
 class RecordLoss:
     """Calls `loss(outputs, targets)` so that each record's value depends on that record alone.
 
@@ -41,16 +58,18 @@ class RecordLoss:
         if not callable(loss):
             raise InputError(f"model.loss is a {type(loss).__name__}, not a function or a module")
         if isinstance(loss, nn.Module):
-            loss = copy.deepcopy(loss).to(device, dtype).requires_grad_(False)
+            loss = copy.deepcopy(loss).to("cpu", dtype).requires_grad_(False)
         self.of_torch = type(loss) is getattr(nn, type(loss).__name__, None)
+        # Not the mean over a batch of one, in which a class's weight would cancel.
         if self.of_torch:
-            # Not the mean over a batch of one, in which a class's weight would cancel.
             loss.reduction = "none"
-        self.loss = loss
+        elif isinstance(loss, nn.CrossEntropyLoss | nn.NLLLoss):
+            loss.reduction = "sum"
+        self.threshold = _threshold(loss, dtype)
+        """Above it a single output means the second of two classes."""
+        self.loss = loss.to(device) if isinstance(loss, nn.Module) else loss
         self.batched = True
         """Whether vmap can run the loss."""
-        self.threshold = 0.5 if isinstance(loss, nn.BCELoss) else 0.0
-        """Above it a single output means the second of two classes."""
 
     def __call__(self, outputs: Tensor, targets: Tensor) -> Tensor:
         if outputs.numel() == len(outputs):

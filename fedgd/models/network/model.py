@@ -1,6 +1,5 @@
 """Any torch module with any loss, as a Model."""
 
-import copy
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
@@ -19,8 +18,10 @@ from fedgd.models.forms import Form, Outer
 from fedgd.models.network.architectures import describe
 from fedgd.models.network.dropout import seeded
 from fedgd.models.network.gradients import NetworkGradients
+from fedgd.models.network.internals import was_written
 from fedgd.models.network.parameters import Layout
 from fedgd.models.network.passes import Work
+from fedgd.models.network.state import copied
 from fedgd.models.network.statistics import drop_running_statistics, keep_running_statistics
 from fedgd.models.network.survey import survey
 
@@ -30,7 +31,7 @@ SAMPLE_BATCHES, SAMPLE_ROWS = 4, 128
 
 def _with_gram(form: Form, batch: Batch) -> Form:
     """A layer whose inputs are the rows themselves, unit by unit, has their products ready."""
-    if batch.gram is None or not isinstance(form, Outer):
+    if batch.gram is None or not isinstance(form, Outer) or was_written(batch.x):
         return form
     rows = batch.x.reshape(*batch.y.shape, -1)
     return replace(form, gram=batch.gram) if _same(form.a, rows) else form
@@ -44,7 +45,7 @@ def _same(a: Tensor, b: Tensor) -> bool:
 class Network(Model):
     """Takes `module` over, so give it a copy. Draws from torch's generator while it is built."""
 
-    chunk_floats = 12 << 20
+    chunk_floats = 32 << 20
     flops_per_call = 150_000_000
 
     def __init__(
@@ -174,7 +175,7 @@ class Network(Model):
         return found
 
     def module(self, w: NDArray[np.float64]) -> nn.Module:
-        module = copy.deepcopy(self._module).cpu().eval()
+        module = copied(self._module).cpu().eval()
         with torch.no_grad():
             for name, value in self.layout.split(torch.from_numpy(w)).items():
                 module.get_parameter(name).copy_(value)

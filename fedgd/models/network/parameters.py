@@ -7,6 +7,8 @@ import torch
 from torch import Tensor
 from torch.func import functional_call
 
+from fedgd.models.network.state import forgetting
+
 
 class Layout:
     """The parameters that require a gradient, in the module's order. A shared one counts once."""
@@ -31,10 +33,11 @@ class Layout:
 
     def call(self, module: torch.nn.Module, values: dict[str, Tensor], x: Tensor) -> Tensor:
         """`module(x)`, with these values in place of its parameters and buffers."""
-        if values:
-            shared = {place: values[name] for place, name in self._places.items() if name in values}
-            return cast(Tensor, functional_call(module, values | shared, x, tie_weights=False))
-        return cast(Tensor, module(x))
+        shared = {place: values[name] for place, name in self._places.items() if name in values}
+        with forgetting(module):
+            if values:
+                return cast(Tensor, functional_call(module, values | shared, x, tie_weights=False))
+            return cast(Tensor, module(x))
 
     def name_of(self, parameter: object) -> str | None:
         return self._names.get(id(parameter))

@@ -20,11 +20,11 @@ from torch.overrides import TorchFunctionMode, redispatch_function
 
 from fedgd.models.forms import Dense, Form, merge
 from fedgd.models.network.dropout import DROPOUTS, masks
+from fedgd.models.network.internals import for_all
 from fedgd.models.network.kernels import kernel
 from fedgd.models.network.layers import RULES, Forms, Layer, Site
 from fedgd.models.network.parameters import Layout
 from fedgd.models.network.recurrent import RECURRENT
-from fedgd.models.network.unbatched import for_all
 
 Loss = Callable[[Tensor, Tensor], Tensor]
 """From outputs[records, ...] and targets[records] to each record's loss."""
@@ -232,6 +232,8 @@ class Looped(Pass):
 
     reason: str = ""
     channels_last: bool = False
+    least_rows: int = 1
+    """A batch with fewer has no gradient: one row gives BatchNorm1d no statistics."""
 
     def describe(self) -> str:
         return f"plain autograd in a loop, because {self.reason}"
@@ -252,7 +254,7 @@ class Looped(Pass):
     @torch.no_grad()
     def outputs(self, work: Work) -> Tensor:
         runs = zip(work.w, work.x, strict=True)
-        return torch.stack([self._call(self.layout.split(w), x) for w, x in runs])
+        return torch.stack([self._call(self.layout.split(w), x.clone()) for w, x in runs])
 
     @torch.enable_grad()
     def gradients(
@@ -266,7 +268,7 @@ class Looped(Pass):
             for owner, rows in enumerate(torch.arange(records, device=y.device).view(owners, -1)):
                 # Padding is left out, as it would change a BatchNorm's statistics.
                 rows = rows[weights[run, rows] != 0]
-                if len(rows) == 0:
+                if len(rows) < self.least_rows:
                     continue
                 loss = self.loss(self._call(leaves, work.x[run, rows]), y[run, rows])
                 losses[run, rows] = loss.detach()

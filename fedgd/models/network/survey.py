@@ -3,7 +3,7 @@
 No record is used, so nothing that is decided here depends on private data.
 """
 
-import copy
+import contextlib
 import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -15,10 +15,12 @@ from torch import Tensor, nn
 
 from fedgd.errors import InputError
 from fedgd.models.network.architectures import describe
+from fedgd.models.network.internals import was_written
 from fedgd.models.network.layers import RULES
 from fedgd.models.network.losses import RecordLoss, usual_loss
 from fedgd.models.network.parameters import Layout
 from fedgd.models.network.passes import Batched, LayerMode, Looped, Pass, Work
+from fedgd.models.network.state import copied
 from fedgd.models.network.statistics import refuse_mixing
 
 _ROWS = 4
@@ -126,7 +128,7 @@ def _made_up_rows(module: nn.Module, shape: tuple[int, ...], w: Tensor) -> tuple
     errors = []
     for rows in (x, x.long()):
         try:
-            outputs = copy.deepcopy(module)(rows.clone())
+            outputs = copied(module)(rows.clone())
         except Exception as error:
             errors.append(error)
             continue
@@ -142,9 +144,16 @@ def _made_up_rows(module: nn.Module, shape: tuple[int, ...], w: Tensor) -> tuple
     ) from errors[0]
 
 
+def _same_draws(device: torch.device) -> contextlib.AbstractContextManager[None]:
+    return torch.random.fork_rng([device] if device.type == "cuda" else [], device_type="cuda")
+
+
 def _refuse_state(module: nn.Module, x: Tensor) -> None:
-    tried = copy.deepcopy(module)
-    tried(x.clone())
+    tried = copied(module)
+    outputs = []
+    for rows in (x, 100 * x if x.is_floating_point() else 1 - x, x):
+        with _same_draws(x.device), contextlib.suppress(*[Exception] * (rows is not x)):
+            outputs.append(tried(rows.clone()))
     before = dict(itertools.chain(module.named_parameters(), module.named_buffers()))
     for name, value in itertools.chain(tried.named_parameters(), tried.named_buffers()):
         if name not in before or not torch.equal(value.nan_to_num(), before[name].nan_to_num()):
@@ -153,6 +162,11 @@ def _refuse_state(module: nn.Module, x: Tensor) -> None:
                 f"noise protects it: make it a constant or a trained parameter, or put its layer "
                 f"in .eval() mode."
             )
+    if not _close(outputs[-1], outputs[0], 1e-5):
+        raise InputError(
+            "The model remembers earlier rows: it gave two answers for the same ones. No message "
+            "carries such state and no noise protects it, so make it a constant."
+        )
 
 
 def _mixes_rows(module: nn.Module, layout: Layout, w: Tensor, x: Tensor) -> bool:
@@ -162,7 +176,7 @@ def _mixes_rows(module: nn.Module, layout: Layout, w: Tensor, x: Tensor) -> bool
         others[row] = x[row]
         outputs = []
         for rows in (x.clone(), others):
-            with torch.random.fork_rng([x.device] if x.is_cuda else [], device_type="cuda"):
+            with _same_draws(x.device):
                 outputs.append(layout.call(module, layout.split(w), rows)[row])
         if not _close(outputs[0], outputs[1], 1e-5):
             return True
@@ -205,10 +219,29 @@ def _generator_state(device: torch.device) -> Tensor:
     return torch.cat([torch.get_rng_state(), *on_gpu])
 
 
-def _in_eval_mode(module: nn.Module) -> nn.Module:
-    """A second module over the same tensors."""
-    shared = {id(t): t for t in itertools.chain(module.parameters(), module.buffers())}
-    return copy.deepcopy(module, shared).eval()
+def _refuse_strangers(module: nn.Module, layout: Layout, w: Tensor, x: Tensor) -> None:
+    """A parameter that the module reaches by a side door would silently never be trained."""
+    given = {name: value.requires_grad_() for name, value in layout.split(w).items()}
+    known, seen = {id(value) for value in given.values()}, set()
+    pending = [layout.call(module, given, x.clone()).grad_fn]
+    while pending:
+        if (node := pending.pop()) is None or node in seen:
+            continue
+        seen.add(node)
+        pending += [earlier for earlier, _ in node.next_functions]
+        if (leaf := getattr(node, "variable", None)) is not None and id(leaf) not in known:
+            raise InputError(
+                f"The model reaches a parameter of shape {list(leaf.shape)} through a lambda or a "
+                f"plain list, where it would not be trained. Use a method or an nn.ModuleList."
+            )
+
+
+def _one_row_fails(route: Pass, work: Work, y: Tensor) -> str:
+    try:
+        _total(route, replace(work, x=work.x[:, :1]), y[:, :1], 1)
+    except Exception as error:
+        return describe(error)
+    return ""
 
 
 def survey(
@@ -230,17 +263,18 @@ def survey(
     y = torch.arange(_ROWS, device=w.device).expand(1, -1)
     y = (y / _ROWS).to(w.dtype) if classes is None else (classes - 1 - y) % classes
     _refuse_state(module, x)
+    _refuse_strangers(module, layout, w, x)
     mixes_rows = _mixes_rows(module, layout, w, x)
     if mixes_rows and private:
         raise refuse_mixing("a layer's output for one row depends on the other rows")
 
     state = _generator_state(w.device)
-    frozen = _in_eval_mode(module)
+    frozen = copied(module, sharing=True).eval()
     census, given, other = _Census(layout), x.clone(), x.clone()
     with census:
-        frozen(other)
+        layout.call(frozen, {}, other)
         census.floats = census.flops = census.patches = 0
-        module(given)
+        layout.call(module, {}, given)
 
     work = Work(w[None], x[None])
     plain = (Looped(module, layout, loss), Looped(frozen, layout, loss))
@@ -255,6 +289,11 @@ def survey(
             f"{describe(error)}"
         ) from error
 
+    alone = _one_row_fails(plain[0], work, y)
+    if alone and not mixes_rows:
+        raise InputError(
+            f"The model fails on a batch of one row: {alone}. Use flatten(1) for squeeze()."
+        )
     random = not torch.equal(state, _generator_state(w.device))
     repeatable = truth if _close(again, truth, 1e-4) else None
 
@@ -266,7 +305,7 @@ def survey(
 
     batched = [partial(Batched, layout=layout, loss=loss, ruled=r) for r in (census.ruled(), ())]
     reason = "the model mixes a batch's rows" if mixes_rows else "torch.func cannot batch the model"
-    looped = partial(Looped, layout=layout, loss=loss, reason=reason)
+    looped = partial(Looped, layout=layout, loss=loss, reason=reason, least_rows=1 + bool(alone))
     direct = first_right(partial(looped, channels_last=True)) if census.patches else None
     usual = (
         (None if mixes_rows else first_right(*batched))
@@ -281,18 +320,18 @@ def survey(
         for i in range(2)
     ]
     ruled = usual[0].ruled if isinstance(usual[0], Batched) else ()
-    copied = layout.size - sum(layout.shapes[name].numel() for name in ruled)
+    unruled = layout.size - sum(layout.shapes[name].numel() for name in ruled)
     return Survey(
         training=routes[0],
         evaluation=routes[1],
         loss=loss,
         trial=(w, x, y[0]),
         takes=x.dtype,
-        changes_input=not torch.equal(given, x),
+        changes_input=was_written(given) or was_written(other),
         mixes_rows=mixes_rows,
         random=random,
         floats_per_row=(2 * census.floats + 3 * census.patches // 2) // _ROWS,
-        floats_per_record=2 * copied + min(layout.size - copied, census.patches // _ROWS),
+        floats_per_record=2 * unruled + min(layout.size - unruled, census.patches // _ROWS),
         reads_rows=given.data_ptr() in census.multiplied,
         flops_per_row=max(census.flops // _ROWS, 6 * layout.size),
     )

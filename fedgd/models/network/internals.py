@@ -1,8 +1,4 @@
-"""Stepping outside `torch.vmap` for one call. This is all the private torch API that fedgd uses.
-
-The public way, an autograd.Function with a `vmap` method, costs ten times as much for each layer.
-The names are looked up late: if torch moves them, networks run without their fast rules.
-"""
+"""All the private torch API that fedgd uses. The tests of the fast rules fail if it moves."""
 
 from collections.abc import Callable
 
@@ -11,7 +7,10 @@ from torch import Tensor
 
 
 def for_all(x: Tensor, sizes: tuple[int, ...], function: Callable[[Tensor], Tensor]) -> Tensor:
-    """Apply `function` to the whole of x, as [*sizes, *x.shape], inside nested vmaps of `sizes`."""
+    """Apply `function` to the whole of x, as [*sizes, *x.shape], inside nested vmaps of `sizes`.
+
+    The public way, an autograd.Function with a `vmap` method, costs ten times as much.
+    """
     from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
 
     core = torch._C._functorch
@@ -25,3 +24,12 @@ def for_all(x: Tensor, sizes: tuple[int, ...], function: Callable[[Tensor], Tens
     for level in levels:
         result = core._add_batch_dim(result, 0, level)
     return result
+
+
+def was_written(x: Tensor) -> bool:
+    """Whether anything has written into x or a view of it, even the values that it already had."""
+    return x._version > 0
+
+
+def has_gradient_hooks(parameter: Tensor) -> bool:
+    return bool(parameter._backward_hooks)
