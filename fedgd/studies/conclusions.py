@@ -50,14 +50,20 @@ def findings(study: Study) -> list[str]:
     """What each line shows, then how the lines compare."""
     found = []
     for line in study.lines[:MAX_LINES]:
-        # Losses can be compared only where the settings share one objective.
-        scores = [study.loss] * (_one_optimum(line.points) or not study.quality)
-        scores += filter(None, [study.quality])
+        scores = [study.loss] * _same_loss(study, line) + list(filter(None, [study.quality]))
         price = _price(study, line)
         parts = [price] if price else [_best(study, line, score) for score in scores]
+        parts = parts or ["the settings minimise different objectives and share no score to rank"]
         parts[0] = f"with {line.name}, {parts[0]}" if line.name else parts[0]
         found.append(" ".join(f"{part[0].upper()}{part[1:]}." for part in parts))
     return found + list(filter(None, [_across(study)]))
+
+
+def _same_loss(study: Study, line: Line) -> bool:
+    """Whether the line's losses are of one objective, and so can be ranked."""
+    if study.loss == "gap" and not study.key.startswith("data."):
+        return _one_optimum(line.points)
+    return not study.key.startswith(("data", "model", "clients.weights"))
 
 
 def _one_optimum(records: list[Record]) -> bool:
@@ -71,16 +77,17 @@ def _price(study: Study, line: Line) -> str | None:
     if baseline is None or score is None:
         return None
     step = "0.01" if score == "test_r2" else "a point"
-    near = f"within {step} of the baseline's {NAMES[score]}, {shown(score, baseline.mean(score))}"
-    for record in line.points:
-        if record.mean(score) >= baseline.mean(score) - POINT - 1e-12:
-            reached = _with_margin(record, score)
-            return (
-                f"the smallest ε tried that comes {near}, is {record.labels[EPSILON]} ({reached})"
-            )
-    best = max(line.points, key=lambda record: record.mean(score))
-    reached = _with_margin(best, score)
-    return f"no ε tried comes {near}; the nearest is {best.labels[EPSILON]} ({reached})"
+    level = f"{shown(score, baseline.mean(score))} with no noise and all else equal"
+    near = f"within {step} of the baseline's {NAMES[score]} ({level})"
+    enough = baseline.mean(score) - POINT - 1e-12
+    passing = [record for record in line.points if record.mean(score) >= enough]
+    named = passing[0] if passing else max(line.points, key=lambda record: record.mean(score))
+    text = f"the smallest ε tried that comes {near} is"
+    if not passing:
+        text = f"no ε tried comes {near}; the nearest is"
+    unsure = abs(named.mean(score) - enough) < named.margin(score)
+    doubt = ", though that is too close to call with these repeats" * unsure
+    return f"{text} {named.labels[EPSILON]} ({_with_margin(named, score)}){doubt}"
 
 
 def _best(study: Study, line: Line, score: str) -> str:
@@ -155,6 +162,11 @@ def notes(study: Study) -> list[str]:
         found.append("The settings' optima f* differ, and each excess loss is over its own.")
     if all(len(record.scores["objective"]) == 1 for record in done):
         found.append("One repeat gives no confidence band; add --set repeats=10.")
+    if any(line.baseline for line in study.lines):
+        found.append(
+            "The baseline keeps the private run's public ranges, clip and ball, and its rule for "
+            "the step. A run without [privacy] may read the rows for these, and can do better."
+        )
     if study.private:
         found.append(SPENDING)
         if any(record.facts["seed"] is not None for record in done):

@@ -1,6 +1,7 @@
 """The verb `sweep`: every setting of a scenario, with repeats, sharing all that they can."""
 
 import contextlib
+import hashlib
 import os
 import secrets
 from collections.abc import Callable, Iterable, Mapping
@@ -22,7 +23,7 @@ from fedgd.observer.trace import Trace
 from fedgd.optimum import Optimum, find_optimum
 from fedgd.outcome import Outcome
 from fedgd.planning import Plan, make_plan, pooled_objective
-from fedgd.scenario import Scenario
+from fedgd.scenario import Model, Scenario
 from fedgd.scenario.data import InMemory
 from fedgd.scenario.files import Source, to_toml
 from fedgd.studies import conclusions, reports
@@ -133,10 +134,11 @@ class Sweeper:
                 self._run_on(federation, group)
 
     def _run_on(self, federation: Federation, scenarios: dict[int, Scenario]) -> None:
-        data = fingerprint(federation) if self.path else ""
+        model = next(iter(scenarios.values())).model
+        data = fingerprint(federation) + _code_hash(model) if self.path else ""
         kept = [self.records[number] for number in scenarios if number in self.records]
         if any(record.facts["data"] != data for record in kept):
-            raise InputError(f"cannot resume {self.path}: the data have changed since it began")
+            raise InputError(f"cannot resume {self.path}: its data or model file have changed")
         planner, plans = Planner(federation), {}
         for number in sorted(scenarios.keys() - self.records.keys()):
             try:
@@ -192,6 +194,11 @@ class Planner:
         return replace(plan, optimum=optimum, repeats=scenario.repeats or REPEATS_FOR_A_VERDICT)
 
 
+def _code_hash(model: Model) -> str:
+    files = [Path(c.rpartition(":")[0]) for c in (model.name, model.loss) if isinstance(c, str)]
+    return hashlib.sha256(b"".join(f.read_bytes() for f in files if f.is_file())).hexdigest()
+
+
 def _deterministic(plan: Plan) -> bool:
     return plan.problem.exact and isinstance(plan.model, Linear)
 
@@ -207,7 +214,8 @@ def _rows_of(scenario: Scenario) -> object:
     data = {key: id(v.value) if isinstance(v, InMemory) else v for key, v in scenario.data}
     clients = scenario.clients
     dealing = (clients.count, clients.partition, clients.alpha, clients.shards)
-    return data, dealing, str(scenario.model.name), scenario.privacy is None
+    # The model and its loss decide whether the target is coded as classes or as a number.
+    return data, dealing, scenario.model.model_copy(update={"l2": 0.0}), scenario.privacy is None
 
 
 def _record(number: int, setting: Setting, outcome: Outcome, copies: int, data: str) -> Record:

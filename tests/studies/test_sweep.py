@@ -102,10 +102,45 @@ def record(number, epsilon, accuracies):
 def test_the_finding_names_the_smallest_epsilon_within_a_point():
     reached = {"4": 0.9, "0.5": 0.8, "1": 0.889, "2": 0.891, "inf": 0.9}
     records = [record(n, epsilon, [score]) for n, (epsilon, score) in enumerate(reached.items())]
-    assert conclusions.findings(Study(None, records))[0].endswith("90.0%, is 2 (89.1%).")
+    assert conclusions.findings(Study(None, records))[0].endswith("equal) is 2 (89.1%).")
     none = conclusions.findings(Study(None, [records[1], records[2], records[4]]))[0]
     assert none.startswith("No ε tried")
     assert none.endswith("the nearest is 1 (88.9%).")
+
+
+def test_a_finding_admits_when_its_interval_straddles_the_line():
+    records = [record(0, "1", [0.8, 1.0]), record(1, "inf", [0.9, 0.9])]
+    assert "too close to call" in conclusions.findings(Study(None, records))[0]
+
+
+def test_losses_of_different_problems_are_not_ranked():
+    table = fedgd.sweep(BOWL, {"data.source": ["diabetes", "wine"]})
+    assert "different objectives" in table.attrs["findings"][0]
+
+
+@pytest.fixture
+def own_network(tmp_path):
+    code = tmp_path / "net.py"
+    code.write_text("import torch\n\ndef build():\n    return torch.nn.Linear(1, 1)\n")
+    frame = pandas.DataFrame({"x": np.linspace(-1, 1, 40), "y": [0] * 20 + [1] * 20})
+    data, model = {"source": frame, "target": "y"}, {"name": f"{code}:build"}
+    return code, QUICK | {"repeats": 1, "data": data, "model": model, "server": {"step": 0.5}}
+
+
+def test_each_loss_gets_its_own_coding_of_the_target(own_network):
+    scenario, losses = own_network[1], ["MSELoss", "BCEWithLogitsLoss"]
+    alone = [fedgd.run(scenario, {"model.loss": loss}).summary["final"] for loss in losses]
+    table = fedgd.sweep(scenario, {"model.loss": losses})
+    assert table["objective"].tolist() == pytest.approx([final["objective"] for final in alone])
+
+
+def test_a_sweep_does_not_resume_on_an_edited_model(own_network, tmp_path):
+    (code, scenario), over, out = own_network, {"rounds": [5, 6]}, tmp_path / "out"
+    with pytest.raises(KeyboardInterrupt):
+        fedgd.sweep(scenario, over, out=out, on_progress=stop_at(1.5, []))
+    code.write_text(code.read_text().replace("1, 1)", "1, 1, bias=False)"))
+    with pytest.raises(InputError, match="model file have changed"):
+        fedgd.sweep(scenario, over, out=out, resume=True)
 
 
 def test_a_band_is_students_interval():
@@ -224,7 +259,7 @@ def test_a_sweep_does_not_resume_on_changed_data(tmp_path):
     with pytest.raises(KeyboardInterrupt):
         fedgd.sweep(scenario, over, out=out, on_progress=stop_at(1.5, []))
     data.write_text(data.read_text().replace("\n3,", "\n4,"))
-    with pytest.raises(InputError, match="data have changed"):
+    with pytest.raises(InputError, match="data or model file have changed"):
         fedgd.sweep(scenario, over, out=out, resume=True)
 
 
