@@ -1,6 +1,7 @@
 """What an unfinished run keeps in its folder so that it can go on."""
 
 import contextlib
+import hashlib
 import json
 import os
 import tomllib
@@ -16,7 +17,7 @@ from numpy.typing import NDArray
 from fedgd import folder
 from fedgd.errors import InputError
 from fedgd.randomness import Ints
-from fedgd.scenario import Scenario
+from fedgd.scenario import Model, Scenario
 from fedgd.scenario.files import to_toml
 
 Parts = dict[str, dict[str, NDArray[Any]]]
@@ -45,6 +46,12 @@ def load(path: Path) -> tuple[Parts, dict[str, Any]]:
         raise InputError(f"{path / folder.CHECKPOINT} is damaged; the run cannot go on") from None
     folder.check_format(notes.get("format"), path)
     return parts, notes
+
+
+def code_hash(model: Model) -> str:
+    """Of the files that hold a user's own model and loss."""
+    files = [Path(c.rpartition(":")[0]) for c in (model.name, model.loss) if isinstance(c, str)]
+    return hashlib.sha256(b"".join(f.read_bytes() for f in files if f.is_file())).hexdigest()
 
 
 def stored_scenario(path: Path) -> dict[str, Any]:

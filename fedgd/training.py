@@ -64,6 +64,7 @@ class Training:
         self.seconds = np.full(plan.rounds, np.nan)
         self._simulated = len(federation.train) > 0
         self._fingerprint = fingerprint(federation) if path else ""
+        self._code = checkpoint.code_hash(plan.scenario.model)
         self._interrupted = False
         self._clock = self._next_checkpoint = 0.0
         secret = plan.privacy is not None and (plan.scenario.seed is None or not self._simulated)
@@ -105,6 +106,8 @@ class Training:
             source = self.plan.scenario.data.source
             named = f" in {source}" if isinstance(source, str) else ""
             raise InputError(f"cannot resume {path}: the data{named} have changed since it began")
+        if notes["code"] != self._code:
+            raise InputError(f"cannot resume {path}: the model's file has changed since it began")
         # An earlier stop's results would understate ε, were this run killed before its own.
         for name in (folder.SUMMARY, folder.REPORT, folder.HISTORY):
             (path / name).unlink(missing_ok=True)
@@ -145,7 +148,9 @@ class Training:
             (f.round, (f.clients.start, f.clients.stop), f.reason, f.lost, f.rounds)
             for f in self.strategy.faults
         ]
-        checkpoint.save(self.path, parts, {"data": self._fingerprint, "faults": faults})
+        checkpoint.save(
+            self.path, parts, {"data": self._fingerprint, "code": self._code, "faults": faults}
+        )
         ended = time.perf_counter()
         # In a deployment a crash costs real budget for each round since the checkpoint.
         least = CHECKPOINT_SECONDS if self._simulated else 0

@@ -285,3 +285,16 @@ def test_a_run_that_is_refused_at_its_start_leaves_its_folder_free(tmp_path):
     with pytest.raises(fedgd.InputError, match="GPU"):
         fedgd.run(SCENARIO, {"device": "cuda:99"}, out=tmp_path)
     assert not [*tmp_path.iterdir()]
+
+
+def test_an_edited_model_file_is_refused(tmp_path):
+    code = tmp_path / "own.py"
+    code.write_text(
+        "from torch import nn\nbuild = lambda: nn.Sequential(nn.Linear(13, 3), nn.Tanh())\n"
+    )
+    settings = {"model.name": f"{code}:build", "server.step": 0.1}
+    with pytest.raises(CrashError):
+        fedgd.run(SCENARIO, settings, out=tmp_path / "run", on_round=at(1, crash))
+    code.write_text(code.read_text().replace("Tanh", "ReLU"))
+    with pytest.raises(fedgd.InputError, match="model's file has changed"):
+        fedgd.run(SCENARIO, settings, out=tmp_path / "run", resume=True)

@@ -1,7 +1,6 @@
 """The verb `sweep`: every setting of a scenario, with repeats, sharing all that they can."""
 
 import contextlib
-import hashlib
 import os
 import secrets
 from collections.abc import Callable, Iterable, Mapping
@@ -23,7 +22,7 @@ from fedgd.observer.trace import Trace
 from fedgd.optimum import Optimum, find_optimum
 from fedgd.outcome import Outcome
 from fedgd.planning import Plan, make_plan, pooled_objective
-from fedgd.scenario import Model, Scenario
+from fedgd.scenario import Scenario
 from fedgd.scenario.data import InMemory
 from fedgd.scenario.files import Source, to_toml
 from fedgd.studies import conclusions, reports
@@ -135,7 +134,7 @@ class Sweeper:
 
     def _run_on(self, federation: Federation, scenarios: dict[int, Scenario]) -> None:
         model = next(iter(scenarios.values())).model
-        data = fingerprint(federation) + _code_hash(model) if self.path else ""
+        data = fingerprint(federation) + checkpoint.code_hash(model) if self.path else ""
         kept = [self.records[number] for number in scenarios if number in self.records]
         if any(record.facts["data"] != data for record in kept):
             raise InputError(f"cannot resume {self.path}: its data or model file have changed")
@@ -192,11 +191,6 @@ class Planner:
         # The plan is complete, so the observer's f* can no longer shape a private run.
         optimum = solve(pooled_objective(scenario, facts, model, rows), plan.problem.radius)
         return replace(plan, optimum=optimum, repeats=scenario.repeats or REPEATS_FOR_A_VERDICT)
-
-
-def _code_hash(model: Model) -> str:
-    files = [Path(c.rpartition(":")[0]) for c in (model.name, model.loss) if isinstance(c, str)]
-    return hashlib.sha256(b"".join(f.read_bytes() for f in files if f.is_file())).hexdigest()
 
 
 def _deterministic(plan: Plan) -> bool:
