@@ -75,7 +75,8 @@ class Block:
 
     def answer(self, round: int, w: NDArray[Any], members: Ints | None) -> NDArray[Any]:
         """[runs, d]: the weighted sum of the messages of `members[runs, m]`, or of everyone."""
-        return self._sum(round, self._tensor(w), members, self._clip, noisy=True).cpu().numpy()
+        with self._hosted.computing():
+            return self._sum(round, self._tensor(w), members, self._clip, noisy=True).cpu().numpy()
 
     def probe(self, round: int, w: NDArray[Any], members: Ints | None) -> tuple[int, int, Floats]:
         """How many gradients the clip shortens, of how many, and how it moves the sum[runs, d].
@@ -88,7 +89,8 @@ class Block:
             tally[:] += int((ratios > 1 + 1e-6).sum()), len(ratios)
 
         total = partial(self._sum, round, self._tensor(w), members, noisy=False)
-        shift = total(replace(self._clip, watch=watch)) - total(None)
+        with self._hosted.computing():
+            shift = total(replace(self._clip, watch=watch)) - total(None)
         return int(tally[0]), int(tally[1]), shift.double().cpu().numpy()
 
     def _sum(

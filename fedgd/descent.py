@@ -24,10 +24,10 @@ def complete_gradient(
     total: Floats, w: Floats, noise: Floats, l2: Floats, randomness: Randomness, round: int
 ) -> Floats:
     """g: the clients' sum, which it overwrites, with the central noise and then λw."""
-    if noise.any():
+    if np.count_nonzero(noise):
         draws = randomness.stream("central noise", round).normal(*w.shape).numpy()
         total += np.multiply(draws, noise, out=draws)
-    if l2.any():
+    if np.count_nonzero(l2):
         total += l2 * w
     return total
 
@@ -66,15 +66,19 @@ class Descent:
         self._cap = stack.each(lambda p: p.privacy.cap if p.privacy else math.inf)
         sizes = [1.0, float(np.linalg.norm(self.w[0])), *(p.problem.distance for p in stack.plans)]
         self._far = FAR * max(size for size in sizes if size < math.inf)
+        self._near = min(self._far, float(self._radius.min()))
+        """Shorter iterates need neither projection nor a check."""
 
     @property
     def finished(self) -> bool:
-        return self.round >= self.stack.first.rounds or not self.active.any()
+        return self.round >= self.stack.first.rounds or not np.count_nonzero(self.active)
 
     def choose_cohort(self) -> Ints | None:
         """Draw the next round's clients, and charge them for it before anything is sent."""
-        stream = self.randomness.stream("cohort", self.round + 1)
-        members = self._charge(self.stack.first.estimator.cohorts.draw(stream, len(self.w)))
+        cohorts, members = self.stack.first.estimator.cohorts, None
+        if not cohorts.everyone:
+            members = cohorts.draw(self.randomness.stream("cohort", self.round + 1), len(self.w))
+        members = self._charge(members)
         self.on_release(self.round + 1, None if members is None else members[0])
         return members
 
@@ -120,10 +124,10 @@ class Descent:
             w = direction * (stack.spread(-self._steps[:, t - 1]) * self.active)[:, None]
             w += self.w
             length = np.sqrt(squares(w))
-            if (length > self._radius).any():
+            if not length.max() < self._near:
                 w *= np.minimum(self._radius / length, 1)[:, None]
-            if not (np.isfinite(length) & (np.minimum(length, self._radius) < self._far)).all():
-                raise self.divergence(t)
+                if not (np.isfinite(length) & (np.minimum(length, self._radius) < self._far)).all():
+                    raise self.divergence(t)
         self._advance(w)
 
     def _advance(self, w: Floats) -> None:

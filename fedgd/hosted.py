@@ -14,6 +14,7 @@ from fedgd.data.federation import Rows
 from fedgd.layout import chunks
 from fedgd.models import gradient_backend
 from fedgd.models.base import Batch, Gradients, find_device
+from fedgd.models.linear import Linear
 from fedgd.planning import Plan
 from fedgd.randomness import Floats, Ints, Stream
 
@@ -88,6 +89,10 @@ class Hosted:
             table[rows, :size] = own @ own.mT
         return table[None, None]
 
+    def computing(self) -> torch.inference_mode:
+        """Closed forms need no autograd, whose bookkeeping is much of a small round's time."""
+        return torch.inference_mode(isinstance(self._backend, Linear))
+
     def tensor(self, array: NDArray[Any]) -> Tensor:
         copy = None if array.flags.writeable else True
         return torch.from_numpy(np.array(array, self.dtype, copy=copy, order="C")).to(self.device)
@@ -141,5 +146,5 @@ class Hosted:
         if clip is not None:
             if clip.watch:
                 clip.show(gradients.record_norms(), piece.weights)
-            gradients.clip_records(clip.bound[..., None])
+            gradients.clip_records(clip.bound.unsqueeze(-1))
         return gradients

@@ -59,7 +59,7 @@ class NoisyDescent(Strategy):
         log(INFO, "\t└──> %s rounds of step %.3g", plan.rounds, plan.problem.step)
 
     def iterate(self) -> ArrayRecord:
-        return ArrayRecord({"w": wire.pack(self.descent.w.astype(self._dtype))})
+        return wire.record(w=wire.pack(self.descent.w.astype(self._dtype)))
 
     def meet(self, grid: Grid) -> None:
         """Ask new nodes which clients they host, until every client has a node."""

@@ -10,7 +10,9 @@ from fedgd.randomness import Ints
 
 RAW = "raw"
 """Bare bytes: Flower's own NumPy format would take a third of a small round."""
-DTYPES = ("float32", "float64", "int64")
+DTYPES: dict[np.dtype[Any], str] = {
+    np.dtype(name): name for name in ("float32", "float64", "int64")
+}
 
 FAILED, UNAVAILABLE = 2, 5
 """Flower's error codes for a ClientApp that raised, and for a node that cannot be reached."""
@@ -29,19 +31,27 @@ def reply_bytes(numbers: int) -> int:
 
 
 def pack(values: NDArray[Any]) -> Array:
-    return Array(values.dtype.name, values.shape, RAW, values.tobytes())
+    return Array(DTYPES[values.dtype], values.shape, RAW, values.tobytes())
+
+
+def record(**arrays: Array) -> ArrayRecord:
+    """Given a dict, Flower's constructor would build each Array a second time."""
+    made = ArrayRecord()
+    for name, array in arrays.items():
+        made[name] = array
+    return made
 
 
 def unpack(array: Array) -> NDArray[Any]:
     """Read-only. Raises ValueError if the array is not what it says."""
-    if array.stype != RAW or array.dtype not in DTYPES:
+    if array.stype != RAW or array.dtype not in DTYPES.values():
         raise ValueError(f"an array of type {array.stype} {array.dtype}")
     return np.frombuffer(array.data, array.dtype).reshape(array.shape)
 
 
 def train_request(round: int, w: Array, members: Ints | None) -> RecordDict:
-    arrays = {"w": w} if members is None else {"w": w, "members": pack(members)}
-    return RecordDict({"arrays": ArrayRecord(arrays), "config": ConfigRecord({"round": round})})
+    arrays = record(w=w) if members is None else record(w=w, members=pack(members))
+    return RecordDict({"arrays": arrays, "config": ConfigRecord({"round": round})})
 
 
 def read_train_request(message: Message) -> tuple[int, NDArray[Any], Ints | None]:
@@ -50,7 +60,7 @@ def read_train_request(message: Message) -> tuple[int, NDArray[Any], Ints | None
 
 
 def train_reply(round: int, total: NDArray[Any]) -> RecordDict:
-    arrays = ArrayRecord({"sum": pack(total)})
+    arrays = record(sum=pack(total))
     return RecordDict({"arrays": arrays, "config": ConfigRecord({"round": round})})
 
 
@@ -67,10 +77,10 @@ def read_hosting_reply(message: Message) -> range:
 
 
 def _record(message: Message, key: str, kind: type) -> Any:
-    record = message.content[key]
-    if not isinstance(record, kind):
+    found = message.content[key]
+    if not isinstance(found, kind):
         raise ValueError(f"{key} is not an {kind.__name__}")
-    return record
+    return found
 
 
 def _whole(message: Message, key: str) -> int:

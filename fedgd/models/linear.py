@@ -14,7 +14,7 @@ from torch import Tensor
 from fedgd.data.federation import Facts, Rows
 from fedgd.models.base import Batch, Constants, Evaluation, Gradients, Model
 from fedgd.models.losses import Loss
-from fedgd.models.products import product
+from fedgd.models.products import by_core, product
 from fedgd.randomness import Floats
 
 EVALUATION_FLOATS = 1 << 20
@@ -43,7 +43,7 @@ class LinearGradients(Gradients):
     def clip_records(self, bound: Tensor) -> None:
         if self.slopes.shape[1] > 1:
             return super().clip_records(bound)
-        limit = (bound / self.batch.norms)[:, None]
+        limit = (bound / self.batch.norms).unsqueeze(1)
         self.slopes.nan_to_num_(0, 0, 0).clamp_(-limit, limit)
 
     def messages(self, weights: Tensor) -> Tensor:
@@ -58,8 +58,13 @@ class LinearGradients(Gradients):
 
     def total(self, weights: Tensor) -> Tensor:
         x = self.batch.x.flatten(1, 2)
-        weighted = (self.slopes * weights[:, None]).view(len(x), -1, x.shape[1])
-        return product(weighted, x).reshape(len(self.slopes), -1)
+        slopes, (groups, rows, _) = self.slopes, x.shape
+        # The weights go on whichever side has fewer numbers, if the runs that share rows agree.
+        if weights.shape[0] <= groups and x.numel() < slopes.numel():
+            x = x * weights.reshape(-1, rows, 1)
+        else:
+            slopes = slopes * weights.unsqueeze(1)
+        return product(*by_core(slopes.reshape(groups, -1, rows), x)).reshape(slopes.shape[0], -1)
 
 
 class Linear(Model):
@@ -103,15 +108,16 @@ class Linear(Model):
 
     def gradients(self, w: Tensor, batch: Batch, seeds: Tensor | None = None) -> Gradients:
         assert isinstance(batch, LinearBatch)
-        matrix, x = w.view(len(batch.x), -1, self.width), batch.x
-        if len(x) == 1 and matrix.shape[1] < FEW_SCORES <= x.shape[2] and x.shape[1] > 1:
+        x, runs, (groups, units, rows) = batch.x, w.shape[0], batch.y.shape
+        matrix = w.view(groups, -1, self.width)
+        if groups == 1 and matrix.shape[1] < FEW_SCORES <= rows and units > 1:
             # So thin a product keeps one core busy. A product for each unit keeps them all.
-            scores = torch.bmm(matrix.expand(x.shape[1], -1, -1), x[0].mT).transpose(0, 1)
+            scores = torch.bmm(matrix.expand(units, -1, -1), x[0].mT).transpose(0, 1)
         else:
-            scores = torch.bmm(matrix, x.flatten(1, 2).mT)
-        scores = scores.contiguous().view(len(w), self.outputs, -1)
-        slopes = self.loss.slope(scores, batch.y.flatten(1)[:, None])
-        return LinearGradients(slopes.unflatten(2, batch.y.shape[1:]), batch)
+            scores = torch.bmm(*by_core(matrix, x.flatten(1, 2).mT))
+        scores = scores.contiguous().view(runs, self.outputs, -1)
+        slopes = self.loss.slope(scores, batch.y.reshape(groups, 1, -1))
+        return LinearGradients(slopes.view(runs, self.outputs, units, rows), batch)
 
     def scores(self, w: Floats, x: NDArray[Any]) -> Iterator[tuple[slice, Tensor, Tensor]]:
         """In float64, a chunk at a time: which rows, their features, and [runs, outputs, rows]."""
