@@ -1,6 +1,7 @@
 """The `fedgd` command. Each module of fedgd.commands is one verb."""
 
 import gc
+import io
 import pkgutil
 import sys
 from importlib import import_module
@@ -26,6 +27,8 @@ def build() -> typer.Typer:
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(encoding="utf-8")  # ε and ‖g‖ are in no legacy code page
     try:
         build()(prog_name="fedgd")
     except (FedgdError, OSError, MemoryError) as error:

@@ -1,4 +1,5 @@
 import json
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -95,3 +96,8 @@ def test_list_plan_and_audit_speak(fedgd):
     status, out, _ = fedgd("audit", "--set", "rounds=2", "--set", "seed=0")
     assert status == 0
     assert "against a claim of 3" in out
+
+
+def test_output_survives_a_legacy_code_page():
+    command, legacy = [sys.executable, "-m", "fedgd", "list"], {"PYTHONIOENCODING": "cp1252"}
+    assert "ε = 3" in subprocess.check_output(command, env=os.environ | legacy).decode()

@@ -33,6 +33,7 @@ WINE = {"data": {"source": "wine"}}
         ("clients.per_round=11", "more than the 10 clients"),
         ("server.radius=1e300", "outside the range"),
         ("clients.batch=99999999999999999999", "clients.batch"),
+        ('rounds="300"', "without quotes"),
         ("clients=4", "clients must be a table"),
         ("privacy.unit=client", "give privacy.epsilon"),
         ("rounds", "is not KEY=VALUE"),

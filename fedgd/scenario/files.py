@@ -202,4 +202,6 @@ def _explain(failure: ValidationError) -> str:
     words = words_of(keys[key].annotation)
     given = first["input"]
     hint = f'; did you mean "{nearest(given, words)}"?' if words and isinstance(given, str) else ""
+    if isinstance(given, str) and isinstance(parse_value(given), int | float):
+        hint = "; write it without quotes"
     return f"{key} = {given!r:.60} should be {' or '.join(wants)}{hint}"
