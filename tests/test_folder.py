@@ -185,13 +185,16 @@ def test_an_unseeded_private_run_pays_for_every_round_that_it_released(
     sampling, tmp_path, monkeypatch
 ):
     monkeypatch.setattr(training, "CHECKPOINT_SECONDS", 1000)
-    answered, answer = np.zeros(10, int), Block.answer
+    answered, answer, crashed = np.zeros(10, int), Block.answer, []
 
     def counted(self, round, w, members):
         if round > 0:  # the observer's draws are not releases
             answered[slice(None) if members is None else members[members >= 0]] += 1
         total = answer(self, round, w, members)
-        return crash() if round == 12 else total
+        if round >= 12 and not crashed:  # a round that samples no one never gets here
+            crashed.append(round)
+            crash()
+        return total
 
     monkeypatch.setattr(Block, "answer", counted)
     with pytest.raises(CrashError):
@@ -199,7 +202,7 @@ def test_an_unseeded_private_run_pays_for_every_round_that_it_released(
     summary = fedgd.run(PRIVATE, sampling, out=tmp_path, resume=True).summary
     assert summary["clients"]["rounds_taken"] == answered.tolist()
     assert summary["privacy"]["epsilon"] <= 1
-    assert "12 rounds were paid for and lost" in summary["guarantee"]["reason"]
+    assert f"{crashed[0]} rounds were paid for and lost" in summary["guarantee"]["reason"]
 
 
 def test_a_changed_scenario_or_changed_data_is_refused_by_name(tmp_path):
