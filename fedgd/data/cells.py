@@ -90,6 +90,9 @@ def notation(declared: str | None, separator: str, sample: Iterable[str]) -> Not
     words = [_plain(word) for word in sample if "," in word or "." in word]
     commas = [word for word in words if _DECIMAL_COMMA.fullmatch(word)]
     points = [word for word in words if _NUMBER.fullmatch(word)]
+    # With plain numbers of both kinds, no one mark is the file's.
+    if all(not all(map(_AMBIGUOUS.fullmatch, kind)) for kind in (commas, points)):
+        return ByCell(separator=separator)
     if separator == ";":
         is_comma = bool(commas) or (bool(points) and all(map(_AMBIGUOUS.fullmatch, points)))
     else:

@@ -46,6 +46,11 @@ def test_a_private_run_refuses_a_number_that_could_be_thousands(tmp_path):
         load(tmp_path / "t.csv", "a;k;y;note\n1,5;1;0;\n1.234;1;1;\n", {"epsilon": 1.0}, **PUBLIC)
 
 
+def test_one_decimal_comma_does_not_turn_another_columns_numbers_into_words(tmp_path):
+    rows = load(tmp_path / "t.csv", 'a,b,y\n1.5,"1,5",0\n2.5,2,1\n', scale="none")
+    assert sorted(rows.x.tolist()) == [[1.5, 1.5], [2.5, 2]]
+
+
 def test_an_ignored_column_does_not_choose_the_decimal_mark(tmp_path):
     rows = load(
         tmp_path / "t.csv", 'a,y,note\n1.5,0,"1,2"\n2.5,1,\n', ignore=["note"], scale="none"
