@@ -12,9 +12,9 @@ if TYPE_CHECKING:
     from fedgd.deployment.writing import deploy as deploy
     from fedgd.prediction import predict as predict
     from fedgd.result import Result as Result
+    from fedgd.running import run as run
     from fedgd.scenario import Scenario as Scenario
     from fedgd.scenario.files import load_scenario as load_scenario
-    from fedgd.simulation import run as run
     from fedgd.studies.preview import plan as plan
     from fedgd.studies.reports import report as report
     from fedgd.studies.sweeping import sweep as sweep
@@ -33,7 +33,7 @@ _HOMES = {
     "plan": "studies.preview",
     "predict": "prediction",
     "report": "studies.reports",
-    "run": "simulation",
+    "run": "running",
     "sweep": "studies.sweeping",
 }
 

@@ -1,10 +1,10 @@
 import fedgd
 from fedgd import terminal
-from fedgd.data import BUILT_IN
 
 
 def command() -> None:
     """List the shipped scenarios and the built-in data."""
+    from fedgd.scenario.built_in import BUILT_IN
     from fedgd.scenario.files import load_scenario
 
     titles = fedgd.list()

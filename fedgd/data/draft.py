@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 
-from fedgd.data.catalogue import built_in_name
 from fedgd.data.cells import POINT, fold, listing, spell
 from fedgd.data.coding import Category, Classes, Coding, Number
 from fedgd.data.inference import FEW_LEVELS, holds_numbers
@@ -17,6 +16,7 @@ from fedgd.data.sources import SPLITS, marked_test, read_source
 from fedgd.data.table import Table, Words
 from fedgd.errors import InputError
 from fedgd.scenario import Scenario
+from fedgd.scenario.built_in import built_in_name
 
 _L2 = 1e-4
 """A penalty too slight to cost accuracy, which makes sure that there is an optimum."""

@@ -1,5 +1,6 @@
 """The data as the later stages see them: public facts, and coded rows sorted by client."""
 
+import hashlib
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -58,3 +59,12 @@ class Federation:
     """What loading assumed or changed, in sentences for the user."""
     credit: str | None = None
     """Whose public data these are."""
+
+
+def fingerprint(federation: Federation) -> str:
+    """A hash of the coded rows and of who holds them. It is not covered by any ε."""
+    facts, train, test = federation.facts, federation.train, federation.test
+    digest = hashlib.sha256(repr((facts.shape, facts.labels, facts.clients)).encode())
+    for array in (facts.sizes, train.x, train.y, test.x, test.y):
+        digest.update(array.reshape(-1).data)
+    return digest.hexdigest()

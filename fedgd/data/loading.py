@@ -5,7 +5,6 @@ from dataclasses import replace
 import numpy as np
 
 from fedgd.data.bundled import bundled
-from fedgd.data.catalogue import built_in_name
 from fedgd.data.cells import listed_level, listing
 from fedgd.data.choosing import fitted_coding, public_coding
 from fedgd.data.coding import Coding
@@ -17,11 +16,13 @@ from fedgd.data.sources import Part, Source, assemble, natural, read_source
 from fedgd.data.table import Indices, Mask, Words
 from fedgd.errors import InputError
 from fedgd.scenario import Scenario
+from fedgd.scenario.built_in import built_in_name
 
 DEFAULT_TEST_FRACTION = 0.2
 
 
-def load(scenario: Scenario) -> Federation:
+def load_federation(scenario: Scenario) -> Federation:
+    """Read, split, code and deal the scenario's rows."""
     name = built_in_name(scenario.data.source)
     if name == "quadratic":
         return quadratic(scenario)

@@ -10,12 +10,12 @@ from pathlib import Path
 import numpy as np
 
 from fedgd.data.arrays import IDX_LABELS, TARGET, read_idx_folder, read_npz
-from fedgd.data.catalogue import BUILT_IN
 from fedgd.data.cells import BY_CELL, POINT, fold, listed_level, spell
 from fedgd.data.memory import check_memory
 from fedgd.data.objects import clients_of, read_object
 from fedgd.data.table import Column, Indices, Mask, Table, Words, stack
 from fedgd.errors import InputError, nearest
+from fedgd.scenario.built_in import BUILT_IN
 from fedgd.scenario.data import Data, InMemory
 
 _WORKBOOKS = (".xlsx", ".xlsm", ".xls", ".xlsb", ".ods")

@@ -9,9 +9,7 @@ from typing import Any
 
 import tomli_w
 
-import fedgd
 from fedgd.data import load_federation
-from fedgd.data.catalogue import built_in_name
 from fedgd.data.federation import Federation
 from fedgd.data.nodes import load_server
 from fedgd.deployment import compose
@@ -25,10 +23,11 @@ from fedgd.deployment.stream import MAX_NODES
 from fedgd.errors import InputError
 from fedgd.planning import Plan
 from fedgd.scenario import Scenario
+from fedgd.scenario.built_in import built_in_name
 from fedgd.scenario.files import Source, as_values, load_scenario, to_toml
 
 COMPOSE_FILE = "docker-compose.yml"
-PACKAGE = Path(fedgd.__file__).parent
+PACKAGE = Path(__file__).parents[1]
 PROJECT = Path("deployment", "project")
 SOURCES = (
     "**/*.py", "py.typed", "**/templates/*.html", "scenarios/**/*.toml", "deployment/*.sh",

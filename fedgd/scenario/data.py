@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, PlainSerializer, PlainValidator, model_validator
 
-from fedgd.data.catalogue import built_in_name
+from fedgd.scenario.built_in import built_in_name
 from fedgd.scenario.section import Count, Finite, NonNegative, Positive, Section, Share, Whole
 
 Value = str | bool | int | float

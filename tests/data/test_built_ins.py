@@ -5,8 +5,9 @@ import numpy as np
 import pytest
 from tables import PRIVATE, load
 
-from fedgd.data import BUILT_IN, fingerprint
+from fedgd.data import fingerprint
 from fedgd.errors import InputError
+from fedgd.scenario.built_in import BUILT_IN
 
 TABLES = [name for name in BUILT_IN if name != "quadratic"]
 

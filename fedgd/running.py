@@ -1,0 +1,70 @@
+"""The verb `run`: a scenario taken through its rounds, on one of the engines."""
+
+import contextlib
+import os
+import secrets
+from collections.abc import Mapping
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from flwr.serverapp import Grid
+
+from fedgd import checkpoint, folder
+from fedgd.data.federation import Federation
+from fedgd.errors import InputError, nearest
+from fedgd.result import Result
+from fedgd.scenario.files import Source, load_scenario
+from fedgd.simulation import finished, local_grid, prepare
+from fedgd.stack import Stack
+from fedgd.training import OnRound, Training
+
+
+def ray_grid(
+    federation: Federation, stack: Stack, rounds_done: int
+) -> contextlib.AbstractContextManager[Grid]:
+    from fedgd.deployment import ray_engine
+
+    return ray_engine.ray_grid(federation, stack)
+
+
+ENGINES = {"local": local_grid, "ray": ray_grid}
+
+
+def run(
+    scenario: Source = None,
+    set: Mapping[str, Any] | None = None,
+    *,
+    out: str | os.PathLike[str] | None = None,
+    resume: bool = False,
+    engine: str = "local",
+    on_round: OnRound | None = None,
+) -> Result:
+    """Run a scenario: a TOML file, a shipped name, or a dict. `set` overrides dotted keys.
+
+    With `out` it writes a run folder there, and with `resume` it goes on with the one there.
+    """
+    path = None if out is None else Path(out)
+    if engine not in ENGINES:
+        raise InputError(
+            f'there is no engine "{engine}"; did you mean "{nearest(engine, ENGINES)}"?'
+        )
+    if resume and path is None:
+        raise InputError("--resume needs --out, the folder of the run")
+    if resume and path and scenario is None:
+        scenario = checkpoint.stored_scenario(path)
+    loaded = load_scenario(scenario, set)
+    begun = path if resume and path and (path / folder.SCENARIO).exists() else None
+    if loaded.seed is None and loaded.privacy is None:
+        # Nothing here is secret, so the entropy is kept and scenario.toml can repeat the run.
+        seed = checkpoint.stored_scenario(begun).get("seed") if begun else secrets.randbits(48)
+        loaded = loaded.model_copy(update={"seed": seed})
+    if begun:
+        checkpoint.check_unchanged(begun, loaded)
+    elif path:
+        folder.refuse_if_used(path)
+    made, federation = prepare(loaded)
+    with folder.held(path, resume) if path else contextlib.nullcontext():
+        if begun and (begun / folder.SUMMARY).exists() and not (begun / folder.CHECKPOINT).exists():
+            return finished(begun, made, federation)
+        return Training(made, federation, path, on_round).run(partial(ENGINES[engine], federation))
