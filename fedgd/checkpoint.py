@@ -4,6 +4,7 @@ import contextlib
 import hashlib
 import json
 import os
+import secrets
 import tomllib
 from collections.abc import Iterator
 from pathlib import Path
@@ -50,7 +51,7 @@ def load(path: Path) -> tuple[Parts, dict[str, Any]]:
 
 def code_hash(model: Model) -> str:
     """Of the files that hold a user's own model and loss."""
-    files = [Path(c.rpartition(":")[0]) for c in (model.name, model.loss) if isinstance(c, str)]
+    files = [file for file, _ in model.code_files.values()]
     return hashlib.sha256(b"".join(f.read_bytes() for f in files if f.is_file())).hexdigest()
 
 
@@ -59,6 +60,18 @@ def stored_scenario(path: Path) -> dict[str, Any]:
         return tomllib.loads((path / folder.SCENARIO).read_text(encoding="utf-8-sig"))
     except (OSError, ValueError):
         raise InputError(f"there is no run to resume in {path}") from None
+
+
+def begun(path: Path | None, resume: bool) -> Path | None:
+    """The folder, if there is a run in it to go on with."""
+    if resume and path is None:
+        raise InputError("--resume needs --out, the folder to go on in")
+    return path if resume and path and (path / folder.SCENARIO).exists() else None
+
+
+def kept_seed(begun: Path | None) -> int | None:
+    """For a run without privacy. Nothing is secret there, so scenario.toml can repeat it."""
+    return stored_scenario(begun).get("seed") if begun else secrets.randbits(48)
 
 
 def check_unchanged(path: Path, scenario: Scenario) -> None:

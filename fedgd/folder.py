@@ -7,6 +7,7 @@ import itertools
 import json
 import math
 import os
+import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -17,9 +18,12 @@ FORMAT = 1
 SUMMARY, HISTORY, SCENARIO = "summary.json", "rounds.csv", "scenario.toml"
 MODEL, CODING, REPORT = "model.safetensors", "coding.json", "report.html"
 CHECKPOINT, LEDGER, LOCK = "checkpoint.safetensors", "ledger.jsonl", ".lock"
+RESULTS = (SUMMARY, REPORT, HISTORY)
+"""The files that state an ε. Those of an earlier stop would understate it."""
 PART = ".part"
 NOT_PRIVATE = "not_private"
 """In a private run's history, the column that names each row's values that are outside ε."""
+_FORMULA = re.compile(r"(?![+-](\d+\.?\d*|\.\d+)([eE][+-]?\d+)?\Z)(\s*[=+@-]|[\t\r]).", re.DOTALL)
 
 
 def refuse_if_used(folder: Path) -> None:
@@ -49,7 +53,9 @@ def held(folder: Path, resume: bool) -> Iterator[None]:
             refuse_if_used(folder)
         yield
     finally:
-        (folder / LOCK).unlink(missing_ok=True)
+        # Windows removes no file that is open, and there the release removes it.
+        with contextlib.suppress(OSError):
+            (folder / LOCK).unlink()
         lock.release()
 
 
@@ -90,6 +96,20 @@ def to_csv(columns: Mapping[str, Any], outside_epsilon: list[str]) -> str:
             [*cells.values(), *[marked and f"outside epsilon: {marked}"] * bool(outside_epsilon)]
         )
     return text.getvalue()
+
+
+def inert(cell: Any) -> Any:
+    """A spreadsheet would run text that starts like a formula; after an apostrophe it is text."""
+    return f"'{cell}" if isinstance(cell, str) and _FORMULA.match(cell) else cell
+
+
+def is_finished(folder: Path) -> bool:
+    return (folder / SUMMARY).exists() and not (folder / CHECKPOINT).exists()
+
+
+def remove(folder: Path, *names: str) -> None:
+    for name in names:
+        (folder / name).unlink(missing_ok=True)
 
 
 def read_summary(folder: Path) -> dict[str, Any]:

@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import secrets
 from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
@@ -49,22 +48,18 @@ def run(
         raise InputError(
             f'there is no engine "{engine}"; did you mean "{nearest(engine, ENGINES)}"?'
         )
-    if resume and path is None:
-        raise InputError("--resume needs --out, the folder of the run")
+    begun = checkpoint.begun(path, resume)
     if resume and path and scenario is None:
         scenario = checkpoint.stored_scenario(path)
     loaded = load_scenario(scenario, set)
-    begun = path if resume and path and (path / folder.SCENARIO).exists() else None
     if loaded.seed is None and loaded.privacy is None:
-        # Nothing here is secret, so the entropy is kept and scenario.toml can repeat the run.
-        seed = checkpoint.stored_scenario(begun).get("seed") if begun else secrets.randbits(48)
-        loaded = loaded.model_copy(update={"seed": seed})
+        loaded = loaded.model_copy(update={"seed": checkpoint.kept_seed(begun)})
     if begun:
         checkpoint.check_unchanged(begun, loaded)
     elif path:
         folder.refuse_if_used(path)
     made, federation = prepare(loaded)
     with folder.held(path, resume) if path else contextlib.nullcontext():
-        if begun and (begun / folder.SUMMARY).exists() and not (begun / folder.CHECKPOINT).exists():
+        if begun and folder.is_finished(begun):
             return finished(begun, made, federation)
         return Training(made, federation, path, on_round).run(partial(ENGINES[engine], federation))

@@ -49,6 +49,11 @@ class Clients(Section):
         """Whether a message is the change made by local steps, not a gradient."""
         return self.local_steps > 1 or self.local_epochs is not None
 
+    @property
+    def dealing(self) -> dict[str, Any]:
+        """The keys that decide who holds which row."""
+        return self.model_dump(include={"count", "partition", "alpha", "shards"})
+
     @model_validator(mode="after")
     def _check_local_steps(self) -> Self:
         if self.local_steps > 1 and self.local_epochs is not None:
@@ -91,6 +96,15 @@ class Model(Section):
         if not isinstance(self.name, str):
             return self.name is not None
         return self.name in NETWORKS or ":" in self.name or self.name.startswith(InMemory.PREFIX)
+
+    @property
+    def code_files(self) -> dict[str, tuple[Path, str]]:
+        """For each key that names a function in a file: the file and the function."""
+        texts = {
+            key: code for key in ("name", "loss") if isinstance(code := getattr(self, key), str)
+        }
+        parts = {key: text.rpartition(":") for key, text in texts.items()}
+        return {key: (Path(file), name) for key, (file, _, name) in parts.items() if file}
 
     @model_validator(mode="after")
     def _check_network_keys(self) -> Self:
