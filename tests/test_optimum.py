@@ -11,7 +11,7 @@ from sklearn.svm import LinearSVC
 from support import federation, plan_for, random_federation, toy
 
 from fedgd import optimum
-from fedgd.models.losses import LOSSES
+from fedgd.losses import LOSSES
 from fedgd.planning import pooled_objective
 from fedgd.scenario.files import load_scenario
 from fedgd.simulation import prepare

@@ -10,8 +10,8 @@ from fedgd.block import Block
 from fedgd.cohorts import ABSENT
 from fedgd.data.federation import Rows
 from fedgd.descent import complete_gradient
+from fedgd.losses import Loss
 from fedgd.models.linear import Linear
-from fedgd.models.losses import Loss
 from fedgd.planning import Plan
 from fedgd.privacy.mechanism import Mechanism
 from fedgd.randomness import Floats, Randomness

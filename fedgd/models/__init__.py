@@ -2,9 +2,9 @@
 
 from fedgd.data.federation import Facts
 from fedgd.errors import InputError, nearest
+from fedgd.losses import LOSSES
 from fedgd.models.base import Backend, Model
 from fedgd.models.linear import Linear
-from fedgd.models.losses import LOSSES
 from fedgd.scenario import Scenario
 from fedgd.scenario.training import NETWORKS
 

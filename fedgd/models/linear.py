@@ -12,8 +12,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from fedgd.data.federation import Facts, Rows
+from fedgd.losses import Loss
 from fedgd.models.base import Batch, Constants, Evaluation, Gradients, Model
-from fedgd.models.losses import Loss
 from fedgd.models.products import by_core, product
 from fedgd.randomness import Floats
 

@@ -11,7 +11,7 @@ from typing import Any
 from torch import nn
 
 from fedgd.errors import InputError, nearest
-from fedgd.models.network.internals import has_gradient_hooks
+from fedgd.models.internals import has_gradient_hooks
 from fedgd.models.network.state import copied
 
 ACTIVATIONS = {"relu": nn.ReLU, "tanh": nn.Tanh, "gelu": nn.GELU}

@@ -15,10 +15,10 @@ from fedgd.data.federation import Facts, Rows
 from fedgd.errors import InputError
 from fedgd.models.base import Batch, Evaluation, Gradients, Model
 from fedgd.models.forms import Form, Outer
+from fedgd.models.internals import was_written
 from fedgd.models.network.architectures import describe
 from fedgd.models.network.dropout import seeded
 from fedgd.models.network.gradients import NetworkGradients
-from fedgd.models.network.internals import was_written
 from fedgd.models.network.parameters import Layout
 from fedgd.models.network.passes import Work
 from fedgd.models.network.state import copied

@@ -19,8 +19,8 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.overrides import TorchFunctionMode, redispatch_function
 
 from fedgd.models.forms import Dense, Form, merge
+from fedgd.models.internals import for_all
 from fedgd.models.network.dropout import DROPOUTS, masks
-from fedgd.models.network.internals import for_all
 from fedgd.models.network.kernels import kernel
 from fedgd.models.network.layers import RULES, Forms, Layer, Site
 from fedgd.models.network.parameters import Layout

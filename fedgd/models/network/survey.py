@@ -14,8 +14,8 @@ import torch
 from torch import Tensor, nn
 
 from fedgd.errors import InputError
+from fedgd.models.internals import was_written
 from fedgd.models.network.architectures import describe
-from fedgd.models.network.internals import was_written
 from fedgd.models.network.layers import RULES
 from fedgd.models.network.losses import RecordLoss, usual_loss
 from fedgd.models.network.parameters import Layout
