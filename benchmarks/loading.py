@@ -19,7 +19,7 @@ import duckdb
 TIMED = """
 import sys, time
 import duckdb, numpy
-import fedgd.data.delimited, fedgd.data.loading
+import fedgd.data.readers.delimited, fedgd.data.loading
 from fedgd.data import load_federation
 from fedgd.scenario import Scenario
 path, start = sys.argv[1], time.perf_counter()
@@ -73,7 +73,7 @@ def main() -> int:
         print(f"{options.rows:,} rows, {whole.stat().st_size / 1e6:.0f} MB, {os.cpu_count()} cores")
         print(f"DuckDB alone {bare:.2f} s; loading {loading:.2f} s; a tenth {small:.2f} s")
         figures = [
-            ("loading / DuckDB alone", loading / bare, 3),
+            ("loading / DuckDB alone", loading / bare, 2),
             ("loading / a tenth of the rows", loading / small, 12),
             ("peak GB while loading", memory, 3),
         ]

@@ -86,7 +86,7 @@ def predictions(run: Run, data: Any, overrides: Mapping[str, Any]) -> Prediction
     scenario = load_scenario(tables, {**own, "data.source": data, **overrides})
     table = read_new_rows(scenario.data, coding)
     x = coding.x(table)
-    model = build_model(scenario, facts_of(coding, ("",), np.ones(1, np.int64), public=False))
+    model = build_model(scenario, facts_of(coding, ("",), np.ones(1, np.int64)))
     try:
         w = model.restore(state)
     except RuntimeError as error:

@@ -9,15 +9,15 @@ from pathlib import Path
 
 import numpy as np
 
-from fedgd.data.sources import Source
+from fedgd.data.sources import Source, assemble
 from fedgd.data.table import Column, Table, Words
-from fedgd.errors import FedgdError
+from fedgd.errors import FedgdError, InputError
+from fedgd.scenario import Data
 
 Range = tuple[float, float]
 
-_NUCLEI: dict[
-    str, tuple[Range, Range, Range]
-] = {  # the ranges of the mean, the standard error and the worst value
+# The ranges of the mean, the standard error and the worst value.
+_NUCLEI: dict[str, tuple[Range, Range, Range]] = {
     "radius": ((11, 18), (0.15, 0.65), (12, 21)),
     "texture": ((15, 24), (0.6, 1.8), (19, 32)),
     "perimeter": ((70, 115), (1, 4.5), (75, 140)),
@@ -67,7 +67,7 @@ _DIGITS: dict[str, Range] = {
 }
 
 _UCI = "UCI Machine Learning Repository, CC BY 4.0"
-_CREDITS = {
+CREDITS = {
     "breast-cancer": f"Wolberg, Street and Mangasarian, Breast Cancer Wisconsin, 1995 ({_UCI})",
     "diabetes": "Efron, Hastie, Johnstone and Tibshirani, Least Angle Regression, 2004",
     "digits": f"Alpaydin and Kaynak, Optical Recognition of Handwritten Digits, 1998 ({_UCI})",
@@ -80,22 +80,22 @@ _CLASSIFIED = {  # the file, its header lines, the ranges and the labels
 }
 
 
-def bundled(name: str) -> Source:
+def bundled(name: str, data: Data) -> Source:
+    if data.test is not None:
+        raise InputError(f"{name} has no test file; use data.test_fraction")
     spec = find_spec("sklearn")
     if spec is None or spec.origin is None:
         raise FedgdError(f"{name} comes with scikit-learn, which is not installed")
     folder = Path(spec.origin).parent / "datasets" / "data"
     target: Column
     if name == "diabetes":
-        x = np.loadtxt(folder / "diabetes_data_raw.csv.gz")
+        features = [*np.loadtxt(folder / "diabetes_data_raw.csv.gz", unpack=True)]
         target = np.loadtxt(folder / "diabetes_target.csv.gz")
-        table = Table(name, {**dict(zip(_DIABETES, x.T, strict=True)), "target": target})
-        ranges = {**_DIABETES, "target": (0, 350)}
-        return Source(table, "target", ranges=ranges, credit=_CREDITS[name])
-    file, header, ranges, labels = _CLASSIFIED[name]
-    *features, classes = np.loadtxt(folder / file, delimiter=",", skiprows=header, unpack=True)
-    target = Words.indexed(classes, labels)
-    table = Table(name, {**dict(zip(ranges, features, strict=True)), "target": target})
-    return Source(
-        table, "target", ranges=ranges, categories={"target": labels}, credit=_CREDITS[name]
-    )
+        ranges, categories = {**_DIABETES, "target": (0, 350)}, {}
+    else:
+        file, header, ranges, labels = _CLASSIFIED[name]
+        *features, classes = np.loadtxt(folder / file, delimiter=",", skiprows=header, unpack=True)
+        target, categories = Words.indexed(classes, labels), {"target": labels}
+    table = Table(name, {**dict(zip(ranges, features, strict=False)), "target": target})
+    data = data.model_copy(update={"target": data.target or "target"})
+    return assemble([table], data.with_defaults(ranges, categories))

@@ -11,8 +11,8 @@ MISSING = ("", "?", "na", "n/a", "#n/a", "<na>", "nan", "null")
 
 _NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?", re.ASCII)
 _THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2}([ ,]\d{3})+(\.\d*)?", re.ASCII)
-_DECIMAL_COMMA = re.compile(r"[+-]?[\d. ]*,\d+([eE][+-]?\d+)?", re.ASCII)
-_AMBIGUOUS = re.compile(r"[+-]?[1-9]\d{0,2}[,.]\d{3}", re.ASCII)
+AMBIGUOUS = re.compile(r"[+-]?[1-9]\d{0,2}[,.]\d{3}", re.ASCII)
+"""Its mark could be a decimal one, or separate thousands."""
 _SWAPPED_MARKS = str.maketrans(",.", ".,")
 
 
@@ -38,26 +38,31 @@ def listing(names: Sequence[str], most: int = 8) -> str:
     return ", ".join(repr(name[:60]) for name in names[:most]) + rest
 
 
-def _plain(word: str) -> str:
-    return unicodedata.normalize("NFKC", word).replace("−", "-")
+def natural(name: str) -> list[str | int]:
+    """A sort key under which site2 comes before site10."""
+    return [int(p) if i % 2 else p for i, p in enumerate(re.split(r"([0-9]{1,18})", name))]
 
 
 @dataclass(frozen=True)
 class Notation:
-    """How one file writes numbers."""
+    """How a file writes numbers. Unless a mark is declared, each cell is read by its own."""
 
     decimal: str = "."
-    grouped: bool = False
-    """Whether the other mark may separate thousands. Only a scenario can say so."""
+    """An ambiguous cell with the other mark is not a number."""
+    declared: bool = False
+    """Whether the scenario says so. Then the other mark may separate thousands."""
 
     def value(self, word: str) -> float:
         """The word's number: NaN if it is missing, and inf if it is not a finite number."""
         if word.lower() in MISSING:
             return math.nan
-        word = _plain(word)
-        if self.decimal == ",":
+        word = unicodedata.normalize("NFKC", word).replace("−", "-")
+        mark = self.decimal if self.declared else "," if "," in word else "."
+        if not self.declared and mark != self.decimal and AMBIGUOUS.fullmatch(word):
+            return math.inf
+        if mark == ",":
             word = word.translate(_SWAPPED_MARKS)
-        if _THOUSANDS.fullmatch(word) and (self.grouped or "," not in word):
+        if _THOUSANDS.fullmatch(word) and (self.declared or "," not in word):
             word = word.replace(",", "").replace(" ", "")
         number = float(word) if _NUMBER.fullmatch(word) else math.inf
         return number if math.isfinite(number) else math.inf
@@ -68,36 +73,17 @@ BY_CELL = "by cell"
 """In place of data.decimal in a private run, where no record may decide how another is read."""
 
 
-@dataclass(frozen=True)
-class ByCell(Notation):
-    """Each cell's own mark."""
-
-    separator: str = ""
-
-    def value(self, word: str) -> float:
-        return notation(None, self.separator, [word]).value(word)
-
-
 def notation(declared: str | None, separator: str, sample: Iterable[str]) -> Notation:
-    """The scenario's decimal mark, or else the one that the sample's numbers call for.
-
-    Where 1,234 or 1.234 could be either, the mark is the other one, so that the cell is refused.
-    """
-    if declared == BY_CELL:
-        return ByCell(separator=separator)
-    if declared:
-        return Notation(declared, grouped=True)
-    words = [_plain(word) for word in sample if "," in word or "." in word]
-    commas = [word for word in words if _DECIMAL_COMMA.fullmatch(word)]
-    points = [word for word in words if _NUMBER.fullmatch(word)]
-    # With plain numbers of both kinds, no one mark is the file's.
-    if all(not all(map(_AMBIGUOUS.fullmatch, kind)) for kind in (commas, points)):
-        return ByCell(separator=separator)
-    if separator == ";":
-        is_comma = bool(commas) or (bool(points) and all(map(_AMBIGUOUS.fullmatch, points)))
-    else:
-        is_comma = not all(map(_AMBIGUOUS.fullmatch, commas))
-    return Notation("," if is_comma else ".")
+    """The scenario's mark, else the only one that the sample plainly has, else the usual one."""
+    if declared not in (None, BY_CELL):
+        return Notation(str(declared), declared=True)
+    words = set() if declared else set(sample)
+    plain = [
+        mark
+        for mark, other in (".,", ",.")
+        if any(mark in word and math.isfinite(Notation(other).value(word)) for word in words)
+    ]
+    return Notation(plain[0] if len(plain) == 1 else "," if separator == ";" else ".")
 
 
 def level(word: str, value: float) -> str:

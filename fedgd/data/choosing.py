@@ -10,12 +10,14 @@ from fedgd.data.coding import LARGEST, Category, Classes, Coding, Feature, Image
 from fedgd.data.sources import Source
 from fedgd.data.table import Mask, Table, Words
 from fedgd.errors import InputError, nearest
-from fedgd.scenario import Scenario
+from fedgd.scenario import Model, Scenario
 from fedgd.scenario.data import EVERY_COLUMN
 
-REGRESSION_LOSSES = ("least-squares", "huber", "MSELoss", "L1Loss", "HuberLoss", "SmoothL1Loss")
-BINARY_LOSSES = ("logistic", "hinge", "sigmoid", "BCELoss", "BCEWithLogitsLoss")
-CLASS_LOSSES = (*BINARY_LOSSES, "softmax", "CrossEntropyLoss", "NLLLoss", "MultiMarginLoss")
+_TORCH_TASKS = {
+    **dict.fromkeys(("MSELoss", "L1Loss", "HuberLoss", "SmoothL1Loss"), "regression"),
+    **dict.fromkeys(("BCELoss", "BCEWithLogitsLoss"), "binary"),
+    **dict.fromkeys(("CrossEntropyLoss", "NLLLoss", "MultiMarginLoss"), "classes"),
+}
 _BYTE = (0.0, 255.0)
 
 
@@ -23,25 +25,14 @@ class Declared:
     """What a scenario, or a built-in data set, says of its columns without a look at any row."""
 
     def __init__(self, scenario: Scenario, source: Source) -> None:
-        self.data, self.target = scenario.data, source.target
+        self.data, self.target = source.data, source.target
         self.model = scenario.model.name
-        self.loss = _name_of(scenario.model.loss or self.model)
-        self.scaled = self.data.scale != "none"
-        own = {*self.data.ranges, *self.data.categories}
-        ranges = source.ranges if self.scaled and EVERY_COLUMN not in own else {}
-        self.ranges = {k: v for k, v in ranges.items() if k not in self.data.categories}
-        self.ranges.update(self.data.ranges)
-        self.categories = {k: v for k, v in source.categories.items() if k not in own}
-        for name, values in self.data.categories.items():
-            if len({listed_level(value) for value in values}) < len(values):
+        self.loss, self.task = _loss_and_task(scenario.model)
+        self.scaled, self.ranges = self.data.scale != "none", self.data.ranges
+        self.categories = {k: tuple(map(spell, v)) for k, v in self.data.categories.items()}
+        for name, levels in self.categories.items():
+            if len(set(map(listed_level, levels))) < len(levels):
                 raise InputError(f"data.categories lists a level of {name!r} twice")
-            self.categories[name] = tuple(map(spell, values))
-
-    @property
-    def features(self) -> list[str]:
-        """The columns that are declared by name, in the scenario's order."""
-        others = (EVERY_COLUMN, self.target, *self.data.roles)
-        return [name for name in (*self.ranges, *self.categories) if name not in others]
 
     def number(self, name: str, limits: tuple[float, float] | None) -> Number:
         if not self.scaled:
@@ -49,13 +40,16 @@ class Declared:
         fill = 0.0 if limits is None else limits[0] / 2 + limits[1] / 2
         return Number(name=name, range=limits, fill=fill, scaled=self.scaled)
 
-    def feature(self, name: str) -> Number | Category | None:
+    def feature(self, table: Table, name: str) -> Feature | None:
+        column = table.columns[name]
+        if not isinstance(column, Words) and column.ndim > 1:
+            return self._image(name, column.shape[1:], column.dtype == np.uint8)
         if name in self.categories:
             return Category(name=name, levels=self.categories[name])
         limits = self.ranges.get(name, self.ranges.get(EVERY_COLUMN))
         return None if limits is None else self.number(name, limits)
 
-    def image(self, name: str, stored: tuple[int, ...], is_bytes: bool) -> Image:
+    def _image(self, name: str, stored: tuple[int, ...], is_bytes: bool) -> Image:
         limits = self.ranges.get(name, self.ranges.get(EVERY_COLUMN, _BYTE if is_bytes else None))
         _check_size(name, limits)
         is_picture = is_bytes or self.model == "cnn"
@@ -71,7 +65,7 @@ class Declared:
 
     def has_classes(self) -> bool | None:
         """Whether the target is labels, or None if only the rows can tell."""
-        if self.loss in REGRESSION_LOSSES:
+        if self.task == "regression":
             if self.data.positive is not None:
                 raise InputError(
                     f"data.positive makes two classes, but {self.loss} is for numbers;"
@@ -79,7 +73,7 @@ class Declared:
                 )
             return False
         listed = self.data.positive is not None or self.target in self.categories
-        if listed or self.loss in CLASS_LOSSES:
+        if listed or self.task:
             return True
         return False if self.target in self.ranges else None
 
@@ -121,7 +115,7 @@ class Declared:
             self._check_classes(target.labels)
         # A scenario that names every feature also fixes their order, so that a node and a server
         # agree on it whatever their files' order is.
-        order = {name: i for i, name in enumerate(self.features)}
+        order = {name: i for i, name in enumerate(self.data.features)}
         if all(feature.name in order for feature in features):
             features = sorted(features, key=lambda feature: order[feature.name])
         unit_rows = self.data.scale == "unit-rows"
@@ -130,7 +124,7 @@ class Declared:
     def _check_classes(self, labels: Sequence[str]) -> None:
         if len(labels) < 2:
             raise InputError(f"{self.target!r} has only one class, {labels[0]!r}: nothing to learn")
-        if len(labels) > 2 and self.loss in BINARY_LOSSES:
+        if len(labels) > 2 and self.task == "binary":
             raise InputError(
                 f"{self.loss} is for two classes, but {self.target!r} has {len(labels)}"
                 f" ({listing(labels)}). Say which mean yes with data.positive,"
@@ -138,10 +132,14 @@ class Declared:
             )
 
 
-def _name_of(code: object) -> str | None:
-    if code is None or isinstance(code, str):
-        return code
-    return getattr(code, "__name__", type(code).__name__)
+def _loss_and_task(model: Model) -> tuple[str | None, str | None]:
+    """The loss's name, and what it is for if that is known."""
+    if (code := model.loss or model.name) is None:
+        return None, None
+    from fedgd.losses import LOSSES  # here, as `fedgd init` needs no torch
+
+    name = code if isinstance(code, str) else getattr(code, "__name__", type(code).__name__)
+    return name, LOSSES[name](model).task if name in LOSSES else _TORCH_TASKS.get(name)
 
 
 def _check_size(name: str, limits: tuple[float, float] | None) -> None:
@@ -149,17 +147,10 @@ def _check_size(name: str, limits: tuple[float, float] | None) -> None:
         raise InputError(f"data.ranges: the range of {name!r} must lie within ±{LARGEST:g}")
 
 
-def _columns(source: Source, declared: Declared) -> list[str]:
-    for name in declared.features:
+def _columns(source: Source) -> list[str]:
+    for name in source.data.features:
         source.table.column(name)
     return [name for name in source.table.columns if name != source.target]
-
-
-def _declared_feature(table: Table, name: str, declared: Declared) -> Feature | None:
-    column = table.columns[name]
-    if not isinstance(column, Words) and column.ndim > 1:
-        return declared.image(name, column.shape[1:], column.dtype == np.uint8)
-    return declared.feature(name)
 
 
 def public_coding(scenario: Scenario, source: Source) -> Coding:
@@ -172,8 +163,8 @@ def public_coding(scenario: Scenario, source: Source) -> Coding:
             " they are public with data.drafted = false"
         )
     features, wanting = [], []
-    for name in _columns(source, declared):
-        feature = _declared_feature(source.table, name, declared)
+    for name in _columns(source):
+        feature = declared.feature(source.table, name)
         features.append(feature or declared.number(name, None))
         if feature is None and declared.scaled:
             wanting.append(name)
@@ -206,8 +197,8 @@ def fitted_coding(scenario: Scenario, source: Source, train: Mask) -> tuple[Codi
     features, notes, guessed, left_out = [], [], [], []
     # A network of the user's own expects one input for each numeric column.
     may_recode = declared.scaled and not scenario.model.is_network
-    for name in _columns(source, declared):
-        if feature := _declared_feature(table, name, declared):
+    for name in _columns(source):
+        if feature := declared.feature(table, name):
             features.append(feature)
         elif reason := inference.unusable(table, name, train):
             notes.append(f"Left out {name!r}: {reason}.")

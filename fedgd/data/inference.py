@@ -1,19 +1,18 @@
 """What a column seems to be, judged by its rows. A private run never comes here."""
 
+import math
 import re
-from collections.abc import Sequence
 
 import numpy as np
 
-from fedgd.data.cells import fold, listed_level, spell
+from fedgd.data.cells import level, natural, spell
 from fedgd.data.coding import Number
-from fedgd.data.sources import natural
+from fedgd.data.readers.arrays import MATRIX_COLUMN
 from fedgd.data.table import Mask, Table, Words
 
 MAX_LEVELS = 1000
 FEW_LEVELS = 20
 
-_MATRIX_COLUMN = re.compile(r"x\d+")
 _DATE = re.compile(
     r"(\d{4}[-/.]\d\d?[-/.]\d\d?|\d\d?[-/.]\d\d?[-/.]\d\d(\d\d)?|\d\d?[ -]\w{3,9}[ -]\d{2,4}"
     r"|\w{3,9} \d\d?, \d{4})([ T]\d.*)?"
@@ -44,7 +43,7 @@ def unusable(table: Table, name: str, train: Mask) -> str | None:
     column = table.column(name)
     if not isinstance(column, Words):
         return "it has no values" if np.isnan(column).all(where=train) else None
-    counts = column.counts(train) * ~np.isnan(column.values)
+    counts = column.filled(train)
     if not (rows := counts.sum()):
         return "it has no values"
     if 2 * counts[_matching(column, _DATE)].sum() > rows:
@@ -58,46 +57,22 @@ def is_varied(levels: int, rows: int) -> bool:
     return levels > MAX_LEVELS or (levels > FEW_LEVELS and 2 * levels > rows)
 
 
-def _seen(column: Words, rows: Mask | slice) -> dict[str, str]:
-    """Each level that these rows hold, with its plainest spelling."""
-    seen: dict[str, str] = {}
-    present = (column.counts(rows) > 0) & ~np.isnan(column.values)
-    levels = column.levels()
-    for i in sorted(np.flatnonzero(present).tolist(), key=lambda i: len(column.words[i])):
-        word = column.words[i]
-        is_code = np.isinf(column.values[i]) or word.isdigit()
-        seen.setdefault(levels[i], word if is_code else spell(float(column.values[i])))
-    return seen
+def _seen(column: Words, rows: Mask | slice) -> list[str]:
+    """Each level that these rows hold, in its plainest spelling: numbers in order, then words."""
+    seen: dict[str, tuple[float, list[str | int], str]] = {}
+    present = np.flatnonzero(column.filled(rows))
+    for i in sorted(present.tolist(), key=lambda i: len(column.words[i])):
+        word, value = column.words[i], float(column.values[i])
+        name = word if math.isinf(value) or word.isdigit() else spell(value)
+        seen.setdefault(level(word, value), (value, natural(name), name))
+    return [name for *_, name in sorted(seen.values())]
 
 
 def levels_of(table: Table, name: str, rows: Mask | slice) -> tuple[str, ...]:
-    """The levels that these rows hold: numbers in their order, then words in theirs."""
+    remedy = "In data.categories, list one if they are the same, or both if they are not"
     column = table.words(name)
-    seen = _seen(column, rows)
-    counts = dict.fromkeys(seen, 0)
-    for level, count in zip(column.levels(), column.counts(rows).tolist(), strict=True):
-        counts[level] = counts.get(level, 0) + count
-    commonest: dict[str, str] = {}
-    for level in sorted(seen, key=lambda level: -counts[level]):
-        if (other := commonest.setdefault(fold(level), level)) != level:
-            row = column.first(np.array([each == level for each in column.levels()]))
-            raise table.error(
-                row or 0,
-                name,
-                f"{level!r} and {other!r} differ only in case or spacing. In data.categories,"
-                " list one if they are the same, or both if they are not",
-            )
-    return in_order(list(seen.values()))
-
-
-def in_order(levels: Sequence[str]) -> tuple[str, ...]:
-    def key(level: str) -> tuple[int, float, list[str | int]]:
-        try:
-            return 0, float(listed_level(level)), []
-        except ValueError:
-            return 1, 0.0, natural(level)
-
-    return tuple(sorted(levels, key=key))
+    table.check_spellings(name, column.levels(), column.filled(rows), remedy)
+    return tuple(_seen(column, rows))
 
 
 def number_of(table: Table, name: str, train: Mask, scaled: bool) -> Number:
@@ -118,7 +93,7 @@ def holds_codes(table: Table, name: str, train: Mask) -> bool:
     As categories they can still be fitted in order, so a wrong guess costs a few parameters.
     """
     values = table.numbers(name)
-    if _MATRIX_COLUMN.fullmatch(name) or len(np.unique(values[:100][train[:100]])) > 6:
+    if MATRIX_COLUMN.fullmatch(name) or len(np.unique(values[:100][train[:100]])) > 6:
         return False
     codes, counts = np.unique(values[train & ~np.isnan(values)], return_counts=True)
     return bool(3 <= len(codes) <= 5 and (codes == np.round(codes)).all() and counts.min() >= 5)

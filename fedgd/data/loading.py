@@ -4,15 +4,15 @@ from dataclasses import replace
 
 import numpy as np
 
-from fedgd.data.bundled import bundled
-from fedgd.data.cells import listed_level, listing
+from fedgd.data.bundled import CREDITS, bundled
+from fedgd.data.cells import listed_level, listing, natural
 from fedgd.data.choosing import fitted_coding, public_coding
 from fedgd.data.coding import Coding
 from fedgd.data.federation import Facts, Federation, Rows
 from fedgd.data.notes import PUBLIC_NOTES, coding_notes
 from fedgd.data.partition import client_names, deal, hold_out
 from fedgd.data.quadratic import quadratic
-from fedgd.data.sources import Part, Source, assemble, natural, read_source
+from fedgd.data.sources import Source, read_source
 from fedgd.data.table import Indices, Mask, Words
 from fedgd.errors import InputError
 from fedgd.scenario import Scenario
@@ -28,20 +28,9 @@ def load_federation(scenario: Scenario) -> Federation:
         return quadratic(scenario)
     if name is None:
         return federate(scenario, read_source(scenario.data, scenario.privacy is not None))
-    return federate(scenario, _built_in(scenario, name))
-
-
-def _built_in(scenario: Scenario, name: str) -> Source:
-    if scenario.data.test is not None:
-        raise InputError(f"{name} has no test file; use data.test_fraction")
-    whole = bundled(name)
-    data = scenario.data.model_copy(update={"target": scenario.data.target or whole.target})
-    source = assemble([Part(whole.table, None, False)], data)
-    ranges, categories = (
-        {k: v for k, v in whole.ranges.items() if k in source.table.columns},
-        {k: v for k, v in whole.categories.items() if k in source.table.columns},
-    )
-    return replace(source, ranges=ranges, categories=categories, credit=whole.credit)
+    ours = federate(scenario, bundled(name, scenario.data))
+    notes = ours.notes if scenario.data.named else ()
+    return replace(ours, facts=replace(ours.facts, public=True), notes=notes, credit=CREDITS[name])
 
 
 def federate(scenario: Scenario, source: Source, coding: Coding | None = None) -> Federation:
@@ -84,26 +73,18 @@ def federate(scenario: Scenario, source: Source, coding: Coding | None = None) -
     x, y, cut = coding.x(table, places), y[order], len(train)
     training, testing = Rows(x[:cut], y[:cut]), Rows(x[cut:], y[cut:])
 
-    facts = facts_of(coding, clients, np.bincount(owners), source.credit is not None)
+    facts = facts_of(coding, clients, np.bincount(owners))
     if is_fitted:
         facts = _measured(facts, training, coding)
         notes = [*table.notes, *notes, *coding_notes(scenario, source, coding, training, testing)]
     else:
         notes = list(PUBLIC_NOTES if data.ranges or data.categories else ())
-    return Federation(
-        facts,
-        training,
-        testing,
-        test_clients,
-        coding.model_dump(mode="json"),
-        () if facts.public and not data.named else tuple(notes),
-        source.credit,
-    )
+    saved = coding.model_dump(mode="json")
+    return Federation(facts, training, testing, test_clients, saved, tuple(notes))
 
 
-def facts_of(coding: Coding, clients: tuple[str, ...], sizes: Indices, public: bool) -> Facts:
-    bounds = coding.row_norm, coding.target_bound
-    return Facts(coding.shape, coding.labels, *bounds, clients, sizes, public=public)
+def facts_of(coding: Coding, clients: tuple[str, ...], sizes: Indices) -> Facts:
+    return Facts(coding.shape, coding.labels, coding.row_norm, coding.target_bound, clients, sizes)
 
 
 def labelled(scenario: Scenario, source: Source) -> tuple[Source, list[str]]:

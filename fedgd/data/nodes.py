@@ -10,16 +10,16 @@ from typing import Any
 
 import numpy as np
 
-from fedgd.data.arrays import TARGET
-from fedgd.data.choosing import Declared, public_coding
+from fedgd.data.choosing import public_coding
 from fedgd.data.coding import Coding
 from fedgd.data.federation import Federation, Rows
 from fedgd.data.loading import facts_of, federate, labelled
 from fedgd.data.notes import PUBLIC_NOTES
-from fedgd.data.sources import Source, assemble, read_parts, read_source
+from fedgd.data.readers import read_tables
+from fedgd.data.sources import Source, assemble, read_source
 from fedgd.data.table import Table, Words
 from fedgd.errors import InputError
-from fedgd.scenario import Clients, Scenario
+from fedgd.scenario import Clients, Data, Scenario
 
 
 def load_node(
@@ -42,30 +42,27 @@ def load_server(scenario: Scenario, sizes: Mapping[str, int]) -> Federation:
     """The facts of clients with these names and training rows, and the rows of data.test."""
     data = scenario.data
     if data.test is None:
-        source = _declared_source(scenario)
+        source = _declared_source(data)
     else:
-        parts = read_parts(data.test, data, "data.test")
-        parts = [part for part in parts if part.is_test] or parts
-        source = assemble([replace(part, is_test=True) for part in parts], data)
+        tables = read_tables(data.test, data, "data.test")
+        tables = [table for table in tables if table.is_test] or tables
+        source = assemble([replace(table, is_test=True) for table in tables], data)
     coding = public_coding(scenario, source)
     none = Rows(np.empty((0, *coding.shape)), np.empty(0, np.int64 if coding.labels else float))
     test = none
     if data.test is not None:
         table = labelled(scenario, source)[0].table
         test = Rows(coding.x(table), coding.y(table, np.ones(len(table), np.bool_)))
-    facts = facts_of(coding, tuple(sizes), np.array([*sizes.values()], np.int64), public=False)
+    facts = facts_of(coding, tuple(sizes), np.array([*sizes.values()], np.int64))
     return Federation(facts, none, test, None, coding.model_dump(mode="json"), PUBLIC_NOTES)
 
 
-def _declared_source(scenario: Scenario) -> Source:
+def _declared_source(data: Data) -> Source:
     """A table with no rows, and the columns that the scenario declares."""
-    data = scenario.data
-    source = Source(Table("the scenario", {}), data.target or TARGET)
-    names = [*(data.columns or ()), *Declared(scenario, source).features]
+    names = [name for name in (*(data.columns or ()), *data.features) if name not in data.roles]
     if not names or ("*" in data.ranges and data.columns is None):
         raise InputError(
             "with no rows to read, the scenario must name every feature in data.ranges or"
             " data.categories, or give a data.test file that shows their names and shapes"
         )
-    source.table.columns.update({name: np.empty(0) for name in names if name not in data.roles})
-    return source
+    return Source(Table("the scenario", dict.fromkeys(names, np.empty(0))), data)

@@ -50,17 +50,17 @@ def cell_notes(
 def coding_notes(
     scenario: Scenario, source: Source, coding: Coding, train: Rows, test: Rows
 ) -> list[str]:
-    table, data = source.table, scenario.data
-    ranged = table.columns if EVERY_COLUMN in data.ranges else data.ranges
+    table, data, own = source.table, source.data, scenario.data.ranges
+    ranged = table.columns if EVERY_COLUMN in own else own
     notes = cell_notes(table, (*coding.features, coding.target), ranged)
     if isinstance(coding.target, Classes):
         labels, name = coding.target.labels, coding.target.name
-        if not (data.positive or name in data.categories or name in source.categories):
+        if not (data.positive or name in data.categories):
             notes.append(f"Predicting {name!r} as {len(labels)} classes: {listing(labels)}.")
         if unseen := np.setdiff1d(test.y, train.y).tolist():
             names = listing([labels[i] for i in unseen])
             notes.append(f"Only test rows have the label {names}, so the model cannot learn it.")
-    elif scenario.model.name is None and source.target not in {*data.ranges, *source.ranges}:
+    elif scenario.model.name is None and source.target not in data.ranges:
         notes.append(f"Predicting {source.target!r} as a number.")
     if source.owners is not None and (unknown := {NAMELESS, "?"} & set(source.owners.words)):
         notes.append(f"Rows with no client form one of their own: {listing(sorted(unknown))}.")

@@ -1,5 +1,6 @@
 """Raw rows, whatever they were read from, before any coding."""
 
+from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -63,6 +64,10 @@ class Words:
         """How many of these rows hold each word."""
         return np.bincount(self.codes[rows], minlength=len(self.words))
 
+    def filled(self, rows: Mask | slice) -> Indices:
+        """The same, but 0 for a word that means missing."""
+        return self.counts(rows) * ~np.isnan(self.values)
+
     def first(self, chosen: NDArray[Any]) -> int | None:
         """The first row that holds one of the words that `chosen` marks."""
         rows = chosen[self.codes]
@@ -92,6 +97,9 @@ class Table:
     locate: Callable[[int], str] | None = None
     """A row's file and its number there."""
     notes: tuple[str, ...] = ()
+    client: str | None = None
+    """Whose rows these are, where each file or object is one client's."""
+    is_test: bool = False
 
     def __len__(self) -> int:
         return len(next(iter(self.columns.values()), ()))
@@ -126,6 +134,20 @@ class Table:
             raise self.error(row, name, f"{word[:60]!r} is not a number. Correct it, or {remedy}")
         return numbers
 
+    def check_spellings(
+        self, name: str, spellings: Sequence[str], counts: Indices, remedy: str
+    ) -> None:
+        """Refuse two of the column's words that may be one, naming the rarer."""
+        totals = Counter[str]()
+        for word, count in zip(spellings, counts.tolist(), strict=True):
+            totals[word] += count
+        commonest: dict[str, str] = {}
+        for word, _ in (+totals).most_common():
+            if (other := commonest.setdefault(fold(word).rstrip(". "), word)) != word:
+                row = self.words(name).first(np.array([each == word for each in spellings])) or 0
+                problem = f"{word!r} and {other!r} differ only in case, spacing or a full stop"
+                raise self.error(row, name, f"{problem}. {remedy}")
+
     def _flat(self, name: str) -> Column:
         column = self.column(name)
         if not isinstance(column, Words) and column.ndim > 1:
@@ -133,6 +155,9 @@ class Table:
                 f"{self.name}: {name!r} must have one value a row, not the shape {column.shape}"
             )
         return column
+
+    def keeping(self, names: Iterable[str]) -> "Table":
+        return replace(self, columns={name: self.column(name) for name in names})
 
     def take(self, rows: Indices) -> "Table":
         columns = {name: column[rows] for name, column in self.columns.items()}
@@ -170,7 +195,7 @@ def stack(tables: Sequence[Table], name: str) -> Table:
                 )
     starts = np.cumsum([0, *map(len, tables)])
     # The places alone are kept, so that the parts' columns can be freed.
-    places = [replace(table, columns={}).place for table in tables]
+    places = [table.keeping(()).place for table in tables]
 
     def locate(row: int) -> str:
         part = int(np.searchsorted(starts, row, "right")) - 1

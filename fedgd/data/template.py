@@ -1,19 +1,18 @@
 """`fedgd init`: a commented scenario file for one's own data."""
 
 import glob
-import json
 import os
-import re
 import textwrap
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
+import tomli_w
+
 from fedgd.data.draft import Draft, draft
 from fedgd.errors import InputError
 from fedgd.scenario import Scenario
-from fedgd.scenario.data import InMemory
-from fedgd.scenario.files import load_scenario
+from fedgd.scenario.files import load_scenario, plain
 from fedgd.scenario.section import Section
 
 _WIDTH = 100
@@ -75,14 +74,14 @@ def render(drafted: Draft, folder: Path) -> str:
     origins = {key: _relative(getattr(data, key), folder) for key in ("source", "test")}
     lines += ["", "[data]", *_keys(data, origins, skip=("ranges", "categories", "drafted"))]
     if drafted.likely_client_column is not None:
-        lines.append(f"# client_column = {_toml(drafted.likely_client_column)}")
-    lines += ["", *_comment(_DRAFTED), f"drafted = {_toml(data.drafted)}"]
+        lines.append(f"# {_line('client_column', drafted.likely_client_column)}")
+    lines += ["", *_comment(_DRAFTED), _line("drafted", data.drafted)]
     for name, meaning in (
         ("ranges", "Values are clamped to these bounds, and a missing one takes the middle."),
         ("categories", "A feature's other levels count as missing."),
     ):
         lines += ["", f"# {meaning}", f"[data.{name}]"]
-        lines += [f"{_key(k)} = {_toml(v)}" for k, v in getattr(data, name).items()]
+        lines += [_line(*entry) for entry in getattr(data, name).items()]
     for name, table in scenario:
         if isinstance(table, Section) and name != "data":
             keys = _keys(table, {})
@@ -99,7 +98,7 @@ def _keys(table: Section, shown: Mapping[str, Any], skip: Iterable[str] = ()) ->
         if value is None or isinstance(value, Section) or key in skip:
             continue
         if key in shown or value != field.default:
-            lines += [*_comment(field.description or ""), f"{key} = {_toml(value)}"]
+            lines += [*_comment(field.description or ""), _line(key, value)]
     return lines
 
 
@@ -125,18 +124,8 @@ def _comment(text: str, start: str = "# ") -> list[str]:
     )
 
 
-def _key(name: str) -> str:
-    return name if re.fullmatch(r"[A-Za-z0-9_-]+", name) else _toml(name)
-
-
-def _toml(value: object) -> str:
-    """One value on one line, which a TOML writer would spread over many."""
-    if isinstance(value, tuple):
-        items = [_toml(item) for item in value]
-        if len(line := ", ".join(items)) < _WIDTH - 20:
-            return f"[{line}]"
-        return "[\n" + "".join(f"    {item},\n" for item in items) + "]"
-    if isinstance(value, float):
-        return str(int(value)) if value.is_integer() and abs(value) < 1e15 else repr(value)
-    text = str(value) if isinstance(value, InMemory) else value
-    return json.dumps(text, ensure_ascii=False).replace("\x7f", "\\u007f")
+def _line(key: str, value: object) -> str:
+    """As TOML, but with a short list on one line."""
+    text = tomli_w.dumps({key: plain(value)}).rstrip()
+    short = text.replace("[\n    ", "[").replace(",\n    ", ", ").replace(",\n]", "]")
+    return short if len(short) <= _WIDTH else text

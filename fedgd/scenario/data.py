@@ -109,10 +109,23 @@ class Data(Section):
         return tuple(name for name in names if name is not None)
 
     @property
+    def features(self) -> tuple[str, ...]:
+        """The other columns that have a range or categories by name."""
+        others = {EVERY_COLUMN, *self.roles}
+        return tuple(name for name in (*self.ranges, *self.categories) if name not in others)
+
+    @property
     def named(self) -> tuple[str, ...]:
         """Every column that this table speaks of, the target first."""
-        names = dict.fromkeys((*self.roles, *self.ranges, *self.categories))
-        return tuple(name for name in names if name != EVERY_COLUMN)
+        return (*dict.fromkeys(self.roles), *self.features)
+
+    def with_defaults(self, ranges: dict[str, Any], categories: dict[str, Any]) -> Self:
+        """With these for the columns that have neither a range nor categories."""
+        own = {*self.ranges, *self.categories}
+        ranges = {} if EVERY_COLUMN in own or self.scale == "none" else ranges
+        ranges = {k: v for k, v in ranges.items() if k not in self.categories} | self.ranges
+        categories = {k: v for k, v in categories.items() if k not in own} | self.categories
+        return self.model_copy(update={"ranges": ranges, "categories": categories})
 
     @model_validator(mode="after")
     def _check_columns(self) -> Self:

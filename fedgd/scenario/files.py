@@ -74,30 +74,29 @@ def load_scenario(source: Source = None, overrides: Mapping[str, Any] | None = N
 def as_values(section: Section) -> dict[str, Any]:
     """Plain tables, without the keys that have no value. Python objects stay as they are."""
 
-    def plain(value: Any) -> Any:
+    def copied(value: Any) -> Any:
         if isinstance(value, Section):
             return as_values(value)
         if isinstance(value, tuple):
-            return tuple(map(plain, value))
+            return tuple(map(copied, value))
         return copy.copy(value) if isinstance(value, dict) else value
 
-    return {key: plain(value) for key, value in section if value is not None}
+    return {key: copied(value) for key, value in section if value is not None}
 
 
 def to_toml(scenario: Scenario) -> str:
-    """Every key with its value. An object given from Python can only be named."""
-
-    def text(value: Any) -> Any:
-        if isinstance(value, dict):
-            return {str(key): text(item) for key, item in value.items()}
-        if isinstance(value, list | tuple):
-            return [text(item) for item in value]
-        return value if isinstance(value, str | int | float) else _mention(value)
-
-    return tomli_w.dumps(text(as_values(scenario)))
+    return tomli_w.dumps(plain(scenario))
 
 
-def _mention(value: object) -> str:
+def plain(value: Any) -> Any:
+    """As TOML can hold it. An object given from Python can only be named."""
+    if isinstance(value, Section | dict):
+        items = as_values(value) if isinstance(value, Section) else value
+        return {str(key): plain(item) for key, item in items.items()}
+    if isinstance(value, list | tuple):
+        return [plain(item) for item in value]
+    if isinstance(value, str | int | float):
+        return value
     return str(value if isinstance(value, InMemory) else InMemory(value))
 
 

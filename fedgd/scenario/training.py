@@ -100,10 +100,8 @@ class Model(Section):
     @property
     def code_files(self) -> dict[str, tuple[Path, str]]:
         """For each key that names a function in a file: the file and the function."""
-        texts = {
-            key: code for key in ("name", "loss") if isinstance(code := getattr(self, key), str)
-        }
-        parts = {key: text.rpartition(":") for key, text in texts.items()}
+        codes = {"name": self.name, "loss": self.loss}
+        parts = {key: code.rpartition(":") for key, code in codes.items() if isinstance(code, str)}
         return {key: (Path(file), name) for key, (file, _, name) in parts.items() if file}
 
     @model_validator(mode="after")

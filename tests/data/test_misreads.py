@@ -8,6 +8,8 @@ import torch
 
 import fedgd
 from fedgd.data import load_federation
+from fedgd.data.cells import Notation
+from fedgd.data.readers.delimited import _number
 from fedgd.prediction import predictions
 
 PUBLIC = {
@@ -49,6 +51,21 @@ def test_a_private_run_refuses_a_number_that_could_be_thousands(tmp_path):
 def test_one_decimal_comma_does_not_turn_another_columns_numbers_into_words(tmp_path):
     rows = load(tmp_path / "t.csv", 'a,b,y\n1.5,"1,5",0\n2.5,2,1\n', scale="none")
     assert sorted(rows.x.tolist()) == [[1.5, 1.5], [2.5, 2]]
+
+
+@pytest.mark.parametrize("declared", [False, True])
+@pytest.mark.parametrize("decimal", ".,")
+def test_duckdb_reads_a_number_as_python_does_or_leaves_it(decimal, declared):
+    marks, rng = Notation(decimal, declared), np.random.default_rng(0)
+    cells = ["1.234", "1,234", " 1.234\t", "1.234,5", "0x10", "1e400", "infinity", "NA", "1d"]
+    cells += ["".join(rng.choice([*"001239.,_e+-"], 1 + i % 6)) for i in range(3000)]
+    query = f"SELECT {_number('cell', marks)} FROM unnest($1) t(cell)"
+    found = np.array(duckdb.execute(query, [cells]).fetchall())[:, 0]
+    read = ~np.isinf(found)
+    assert read.mean() > 0.2
+    np.testing.assert_array_equal(
+        found[read], np.array([marks.value(c.strip()) for c in cells])[read]
+    )
 
 
 def test_an_ignored_column_does_not_choose_the_decimal_mark(tmp_path):

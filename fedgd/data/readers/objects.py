@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from fedgd.data.arrays import TARGET, array_table, split_tables
 from fedgd.data.cells import spell
+from fedgd.data.readers.arrays import TARGET, array_table, split_tables
 from fedgd.data.table import Column, Table, Words
 from fedgd.errors import InputError
 from fedgd.scenario import Data
@@ -58,28 +58,27 @@ def clients_of(value: Any) -> dict[str, Any] | None:
     return None
 
 
-def read_object(name: str, value: Any, data: Data) -> tuple[Table, Table | None]:
+def read_object(name: str, value: Any, data: Data) -> list[Table]:
     """The rows of one object, and its test rows if it marks some."""
     if _is(value, "datasets", "Dataset"):
-        return array_table(name, _hub_arrays(name, value), data.ignore), None
-    if _is(value, "pandas", "DataFrame"):
-        return _frame_table(name, value), None
+        return [array_table(name, _hub_arrays(name, value), data.ignore)]
     if _is(value, "torch.utils.data", "Dataset"):
-        return array_table(name, _dataset_arrays(name, value)), None
+        value = _dataset_pair(name, value)
+    elif hasattr(value, "to_pandas") and not _is_array(value):  # Polars and Arrow
+        value = value.to_pandas()
+    if _is(value, "pandas", "DataFrame"):
+        return [_frame_table(name, value)]
     if isinstance(value, Mapping):
         return split_tables(name, {spell(key): _array(name, v) for key, v in value.items()}, data)
     if _is_pair(value):
-        x, y = value
-        if _is(x, "pandas", "DataFrame"):
-            y = _array(name, y)
-            if y.shape not in ((len(x),), (len(x), 1)) or TARGET in x.columns:
-                raise InputError(f"{name}: y must have one value for each row, and x no column 'y'")
-            return _frame_table(name, x.assign(**{TARGET: y.reshape(-1)})), None
-        return array_table(name, {"x": _array(name, x), TARGET: _array(name, y)}), None
+        x, y = value[0], _array(name, value[1])
+        if not _is(x, "pandas", "DataFrame"):
+            return [array_table(name, {"x": _array(name, x), TARGET: y})]
+        if y.shape not in ((len(x),), (len(x), 1)) or TARGET in x.columns:
+            raise InputError(f"{name}: y must have one value for each row, and x no column 'y'")
+        return [_frame_table(name, x.assign(**{TARGET: y.reshape(-1)}))]
     if _is_array(value):
-        return array_table(name, {"x": _array(name, value)}), None
-    if hasattr(value, "to_pandas"):  # Polars and Arrow
-        return _frame_table(name, value.to_pandas()), None
+        return [array_table(name, {"x": _array(name, value)})]
     raise InputError(f"{name} has the type {type(value).__name__}; it must be {_FORMS}")
 
 
@@ -115,18 +114,16 @@ def _frame_table(name: str, frame: Any) -> Table:
     return Table(name, columns)
 
 
-def _dataset_arrays(name: str, dataset: Any) -> dict[str, NDArray[Any]]:
+def _dataset_pair(name: str, dataset: Any) -> tuple[Any, ...]:
     if type(dataset).__name__ == "TensorDataset" and len(dataset.tensors) == 2:
-        x, y = dataset.tensors
-    else:
-        streamed = _is(dataset, "torch.utils.data", "IterableDataset")
-        if not (streamed or hasattr(dataset, "__len__")):
-            raise InputError(f"{name}: a Dataset needs __len__, unless it is an IterableDataset")
-        items = list(dataset) if streamed else [dataset[i] for i in range(len(dataset))]
-        if not all(isinstance(item, tuple | list) and len(item) == 2 for item in items):
-            raise InputError(f"{name}: each item of a Dataset must be a pair (x, y)")
-        x, y = ([_array(name, item[part]) for item in items] for part in (0, 1))
-    return {"x": _array(name, x), TARGET: _array(name, y)}
+        return tuple(dataset.tensors)
+    streamed = _is(dataset, "torch.utils.data", "IterableDataset")
+    if not (streamed or hasattr(dataset, "__len__")):
+        raise InputError(f"{name}: a Dataset needs __len__, unless it is an IterableDataset")
+    items = list(dataset) if streamed else [dataset[i] for i in range(len(dataset))]
+    if not all(isinstance(item, tuple | list) and len(item) == 2 for item in items):
+        raise InputError(f"{name}: each item of a Dataset must be a pair (x, y)")
+    return tuple(_array(name, [_array(name, item[part]) for item in items]) for part in (0, 1))
 
 
 def _hub_arrays(name: str, dataset: Any) -> dict[str, NDArray[Any]]:

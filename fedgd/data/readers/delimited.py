@@ -18,9 +18,9 @@ from typing import Any
 import duckdb
 import numpy as np
 
-from fedgd.data.cells import MISSING, ByCell, Notation, fold, notation, spell
-from fedgd.data.database import Database, connect, fetch, fetch_words, literal, only
-from fedgd.data.header import HEAD_ROWS, Header, common_width, find_header, names_in
+from fedgd.data.cells import AMBIGUOUS, MISSING, Notation, fold, notation, spell
+from fedgd.data.readers.database import Database, connect, fetch, fetch_words, literal, only
+from fedgd.data.readers.header import HEAD_ROWS, Header, common_width, find_header, names_in
 from fedgd.data.table import Column, Table, unreadable
 from fedgd.errors import InputError
 from fedgd.scenario import Data
@@ -203,13 +203,18 @@ def _load(
 
 
 def _number(field: str, marks: Notation) -> str:
-    text = f"replace(replace({field}, '.', 'x'), ',', '.')" if marks.decimal == "," else field
-    if isinstance(marks, ByCell) and marks.separator == ";":
-        unclear = f"regexp_full_match(trim({field}), '[+-]?[1-9]\\d{{0,2}}\\.\\d{{3}}')"
-        text = f"CASE WHEN NOT {unclear} THEN replace({field}, ',', '.') END"
+    """`marks.value` for plain numbers. Any other cell is inf here, and so is left to Python."""
+    text, lax = field, f"contains({field}, '_') OR prefix({field}, '+-')"  # DuckDB reads 1_2 as 12
+    if marks.decimal == ",":
+        text = f"replace({field}, ',', '.')"
+        unclear = (
+            f"{marks.declared} OR regexp_matches({field}, '(^|\\s){AMBIGUOUS.pattern}(\\s|$)')"
+        )
+        lax += f" OR contains({field}, '.') AND ({unclear})"
+    number = f"CASE WHEN NOT ({lax}) THEN try_cast({text} AS DOUBLE) END"
     missing = f"lower(trim({field})) IN ({', '.join(map(literal, MISSING))})"
     otherwise = f"CASE WHEN {field} IS NULL OR {missing} THEN 'nan' ELSE 'inf' END::DOUBLE"
-    return f"coalesce(try_cast({text} AS DOUBLE), {otherwise}) AS {field}"
+    return f"coalesce({number}, {otherwise}) AS {field}"
 
 
 def _check_quotes(

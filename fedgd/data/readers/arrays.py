@@ -6,6 +6,7 @@ import re
 import zipfile
 import zlib
 from collections.abc import Container, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +20,7 @@ from fedgd.scenario import Data
 
 TARGET = "y"
 """What the target of arrays is called."""
+MATRIX_COLUMN = re.compile(r"x\d+")
 IDX_LABELS = tuple("0123456789")
 """The labels of MNIST and its kin, which a private run takes unless it lists others."""
 _ALIASES = {"x": "x", "images": "x", "y": TARGET, "labels": TARGET}
@@ -65,9 +67,7 @@ def _column(values: NDArray[Any]) -> Column:
     return Words.of((values if values.dtype == object else values.astype(str)).tolist())
 
 
-def split_tables(
-    name: str, arrays: Mapping[str, NDArray[Any]], data: Data
-) -> tuple[Table, Table | None]:
+def split_tables(name: str, arrays: Mapping[str, NDArray[Any]], data: Data) -> list[Table]:
     """The training rows, and the test rows if the keys say so, as x_test and test_x do."""
     keys = {key: _PART.sub("", key, count=1) for key in arrays}
     usual = {*_ALIASES, *map(fold, data.roles)}
@@ -80,11 +80,13 @@ def split_tables(
         if column in part:
             raise InputError(f"{name} has two arrays that stand for {column!r}; rename {key!r}")
         part[column] = array
-    test = array_table(f"{name} (test)", parts[True], data.ignore) if parts[True] else None
-    return array_table(name, parts[False], data.ignore), test
+    tables = [array_table(name, parts[False], data.ignore)]
+    if parts[True]:
+        tables += [replace(array_table(f"{name} (test)", parts[True], data.ignore), is_test=True)]
+    return tables
 
 
-def read_npz(path: Path, data: Data) -> tuple[Table, Table | None]:
+def read_npz(path: Path, data: Data) -> list[Table]:
     if not zipfile.is_zipfile(path):
         raise unreadable(path, ValueError("it is not a whole NPZ file"))
     try:
@@ -100,7 +102,7 @@ def read_npz(path: Path, data: Data) -> tuple[Table, Table | None]:
     return split_tables(path.name, arrays, data)
 
 
-def read_idx_folder(folder: Path, data: Data) -> tuple[Table, Table | None]:
+def read_idx_folder(folder: Path, data: Data) -> list[Table]:
     """Files named as MNIST's are: train-images-idx3-ubyte, t10k-labels-idx1-ubyte.gz and so on."""
     arrays = {}
     for part, marks in (("train", ("train",)), ("test", ("t10k", "test"))):

@@ -6,7 +6,7 @@ from typing import Any
 from python_calamine import CalamineError, CalamineSheet, CalamineWorkbook
 
 from fedgd.data.cells import notation, spell
-from fedgd.data.header import HEAD_ROWS, find_header, names_in
+from fedgd.data.readers.header import HEAD_ROWS, find_header, names_in
 from fedgd.data.table import Column, Table, Words, unreadable
 from fedgd.errors import InputError, nearest
 from fedgd.scenario import Data
