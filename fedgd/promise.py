@@ -12,8 +12,7 @@ from fedgd.folder import FORMAT
 from fedgd.optimum import Optimum
 from fedgd.planning import Plan
 from fedgd.privacy.statement import neighbours, statement
-
-Summary = dict[str, Any]
+from fedgd.reporting.findings import Summary as Summary
 
 
 def strict(value: Any) -> Any:
@@ -106,6 +105,7 @@ def describe_optimum(optimum: Optimum | None) -> Summary:
 
 def _entry(bound: Bound, p: Problem) -> Summary:
     obstacle = bound.obstacle(p)
+    on_gap = not obstacle and bound.quantity.measure == "gap"
     return {
         "name": bound.name,
         "formula": bound.formula,
@@ -114,7 +114,8 @@ def _entry(bound: Bound, p: Problem) -> Summary:
         "measured": None,
         "verdict": "not applicable" if obstacle else None,
         "reason": obstacle,
-        "informative": None,
+        # C is at least the starting gap. Whether a lower bound is under that too, the run tells.
+        "informative": False if on_gap and bound.final(p) >= p.starting_gap > 0 else None,
     }
 
 
@@ -133,7 +134,8 @@ def _privacy(plan: Plan) -> Summary | None:
     releases = [account.release_of(exposure) for exposure in account.exposures.worst]
     # A secret cohort is thinned by dropouts too, which the account does not count on.
     thinned = privacy.secret_cohort and cohorts.survival < 1
-    tight = all(r.is_tight(account.delta) for r in releases) and not (
+    uses = privacy.cap * max(exposure.steps for exposure in account.exposures.worst)
+    tight = all(r.is_tight(uses, account.delta) for r in releases) and not (
         account.exposures.merged or thinned
     )
     seeded = plan.scenario.seed is not None

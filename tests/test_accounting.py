@@ -119,6 +119,27 @@ def test_a_huge_epsilon_is_bounded_without_exhausting_memory():
     assert 2.0e5 < epsilon(Release("gaussian", 0.3, 0.5), 100_000, 1e-5) < 547586.81
 
 
+@pytest.mark.parametrize("delta", [1e-13, 1e-12, 1e-11, 1e-10])
+@pytest.mark.parametrize("tau", [0.3, 1.0, 3.0])
+def test_rounding_in_a_long_composition_never_understates(tau, delta):
+    # All but unsampled, so the library does the work and the closed form is the truth.
+    release = Release("gaussian", math.sqrt(20_000) / tau, 1 - 1e-12)
+    true = accounting.gaussian_epsilon(np.array([tau]), delta)[0]
+    assert true <= epsilon(release, 20_000, delta) < 1.1 * true
+    assert not release.is_tight(20_000, delta)
+    assert release.is_tight(20_000, 1e-8)
+
+
+def test_a_divergence_lost_in_rounding_is_not_taken_for_none():
+    # One release alone has δ(0) = q·0.4/z = 4e-12, which is over this δ.
+    assert epsilon(Release("gaussian", 1e6, 1e-5), 1000, 1e-13) > 0
+
+
+def test_laplace_noise_at_a_delta_too_small_for_the_library():
+    theirs = dp.pld.PLDAccountant().compose(dp.LaplaceDpEvent(20), 300).get_epsilon(1e-11)
+    assert theirs < epsilon(Release("laplace", 20), 300, 1e-13) < 1.3 * theirs
+
+
 def test_the_cap_is_the_least_that_any_client_rarely_passes():
     cap = participation_cap(Cohorts(np.full(1000, 0.001), 50), 100)
     assert 1000 * binom.sf(cap, 100, 0.05) < 0.001 <= 1000 * binom.sf(cap - 1, 100, 0.05)

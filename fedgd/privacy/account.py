@@ -75,20 +75,17 @@ class Account:
         multiplier = self.release.multiplier / exposure.sensitivity
         return replace(self.release, multiplier=multiplier, rate=exposure.rate)
 
-    def _spent(self, exposure: Exposure, rounds: int, enough: float = 0) -> float:
+    def _spent(self, exposure: Exposure, rounds: int) -> float:
         release, count = self.release_of(exposure), rounds * exposure.steps
-        return accounting.epsilon(release, count, self.delta, enough)
+        return accounting.epsilon(release, count, self.delta)
 
     def spent(self, rounds: int) -> float:
         """The largest ε of any client that is charged for this many rounds."""
         return self._most(rounds)[0]
 
     def _most(self, rounds: int) -> tuple[float, Exposure]:
-        most, worst = 0.0, self.exposures.worst[0]
-        for exposure in self.exposures.worst:
-            if (spent := self._spent(exposure, rounds, enough=most)) > most:
-                most, worst = spent, exposure
-        return most, worst
+        spent = ((self._spent(exposure, rounds), exposure) for exposure in self.exposures.worst)
+        return max(spent, key=lambda pair: pair[0])
 
     def spent_by_client(self, charged: Ints) -> Floats:
         """Exact for the busiest client of each group, and an upper bound for the others."""

@@ -13,8 +13,6 @@ from scipy.special import log_ndtr, ndtr, ndtri
 
 from fedgd.randomness import Floats, Ints
 
-SMALLEST_TIGHT_DELTA = 1e-10
-"""Under this, the rounding in composed loss distributions may overstate ε by over 1%."""
 RENYI_ORDERS = (*range(2, 33), 40, 48, 64, 96, 128, 192, 256)
 
 
@@ -35,10 +33,18 @@ class Release:
         if not (0 <= self.multiplier < math.inf and 0 < self.rate <= 1):
             raise ValueError(f"cannot account for {self}")
 
-    def is_tight(self, delta: float) -> bool:
-        """Whether its ε is within 1% of the true one."""
-        sampled_tightly = self.population is None and delta >= SMALLEST_TIGHT_DELTA
+    def is_tight(self, count: int, delta: float) -> bool:
+        """Whether the ε of this many uses is within 1% of the true one."""
+        sampled_tightly = self.population is None and _rounding(count) < delta / 20
         return self.noise == "gaussian" and (self.rate == 1 or sampled_tightly)
+
+
+def _rounding(count: int) -> float:
+    """What dp-accounting's δ may be short by. It raises a Fourier transform to the power `count`.
+
+    Against extended precision, the error is about count × 2⁻⁵² or less, and of either sign.
+    """
+    return 4 * (count + 10) * math.ulp(1.0)
 
 
 def _gaussian_delta(epsilon: Floats | float, tau: Floats | float) -> Any:
@@ -70,7 +76,12 @@ def _simple(release: Release, counts: Ints, delta: float) -> Floats:
     if release.noise == "gaussian":
         return gaussian_epsilon(np.sqrt(counts) / release.multiplier, delta)
     each = 1 / release.multiplier
-    return counts * (each + math.log1p((1 - release.rate) * math.expm1(-each)))
+    each += math.log1p((1 - release.rate) * math.expm1(-each))
+    if release.noise == "duchi":  # its claim has δ = 0
+        return counts * each
+    # A pure ε₀ is ε₀²/2 in concentrated privacy, which adds up (Bun and Steinke 2016).
+    concentrated = counts * each / 2 + np.sqrt(-2 * counts * math.log(delta))
+    return np.asarray(each * np.minimum(counts, concentrated))
 
 
 def _needs_library(release: Release) -> bool:
@@ -91,7 +102,8 @@ def _renyi(release: Release) -> Floats:
     else:
         event = dp.PoissonSampledDpEvent(release.rate, event)
         accountant = dp.rdp.RdpAccountant(RENYI_ORDERS)
-    return np.array(accountant.compose(event).rdp)
+    # Rounding can leave a tiny divergence below 0, which the library would turn into ε = 0.
+    return np.asarray(np.maximum(accountant.compose(event).rdp, 0) + 1e-15)
 
 
 def _by_renyi(release: Release, count: int, delta: float) -> float:
@@ -104,42 +116,48 @@ def _by_loss_distribution(
     uses: Sequence[tuple[Release, int]], delta: float, grid: float, known: float
 ) -> float:
     """The smaller of `known` and ε on this grid. Any grid gives an upper bound."""
+    from dp_accounting.pld import pld_pmf
     from dp_accounting.pld import privacy_loss_distribution as pld
 
+    # Composing with no loss at all changes only the storage, to an array. For the other kind the
+    # library first works out size^count as a whole number, which takes longer than all the rest.
+    no_loss = pld.PrivacyLossDistribution(pld_pmf.DensePLDPmf(grid, 0, np.ones(1), 0, True))
     parts = []
     for release, count in uses:
         gaussian = release.noise == "gaussian"
         make = pld.from_gaussian_mechanism if gaussian else pld.from_laplace_mechanism
         one = make(
             release.multiplier, sampling_prob=release.rate, value_discretization_interval=grid
-        )
+        ).compose(no_loss, tail_mass_truncation=0)
         parts.append(one.self_compose(count) if count > 1 else one)
     total = reduce(lambda left, right: left.compose(right), parts)
-    with np.errstate(over="ignore"):
-        found = float(total.get_epsilon_for_delta(delta))
-    if found == math.inf and total.get_delta_for_epsilon(known) <= delta:
-        # The library's inverse overflows near ε = 710, though its δ(ε) does not.
-        found = brentq(lambda e: total.get_delta_for_epsilon(e) - delta, 0, known, xtol=1e-4) + 1e-3
-    return min(known, found)
+
+    # The library's own inverse is a loop in Python, and overflows near ε = 710.
+    def excess(epsilon: float) -> float:
+        return float(total.get_delta_for_epsilon(epsilon)) - delta
+
+    if excess(0) <= 0:
+        return 0.0
+    if excess(known) >= 0:
+        return known
+    found = float(brentq(excess, 0, known, xtol=1e-12, rtol=1e-8)) * (1 + 2e-8) + 2e-12
+    return min(known, found) if excess(found) <= 0 else known
 
 
-def _refined(
-    uses: Sequence[tuple[Release, int]], delta: float, known: float, enough: float = 0
-) -> float:
+def _refined(uses: Sequence[tuple[Release, int]], delta: float, known: float) -> float:
     """Tighten the upper bound `known`, on grids scaled to it so that memory stays bounded."""
-    root = math.sqrt(sum(count for _, count in uses))
+    total = sum(count for _, count in uses)
+    root, delta = math.sqrt(total), delta - _rounding(total)
     widest = max(np.logaddexp(0, math.log(release.rate) + _span(release)) for release, _ in uses)
     finest = float(widest) / (4000 + 80 * root)
-    for coarse in (10, 1):
-        while known > max(enough, 1e-6):
-            # Each release adds about grid²/6 to the variance τ² of the total privacy loss.
-            wanted = min(0.025 * gaussian_tau(known, delta) / root, 5e-4 * known)
-            grid = coarse * max(wanted, finest)
-            if grid > 50:  # the library overflows, and an ε this large says nothing
-                break
-            before, known = known, _by_loss_distribution(uses, delta, grid, known)
-            if known > before / 2 or wanted <= finest:
-                break
+    while known > 1e-6 and delta > 0:
+        # Each release adds about grid²/6 to the variance τ² of the total privacy loss.
+        wanted = min(0.025 * gaussian_tau(known, delta) / root, 5e-4 * known)
+        if (grid := max(wanted, finest)) > 50:  # the library overflows, and such an ε says nothing
+            break
+        before, known = known, _by_loss_distribution(uses, delta, grid, known)
+        if known > before / 1.5 or wanted <= finest:
+            break
     return known
 
 
@@ -150,8 +168,8 @@ def _span(release: Release) -> float:
 
 
 @lru_cache(maxsize=4096)
-def epsilon(release: Release, count: int, delta: float, enough: float = 0) -> float:
-    """What `count` uses spend. The bound is not tightened further once it is down to `enough`."""
+def epsilon(release: Release, count: int, delta: float) -> float:
+    """What `count` uses spend."""
     if not 0 < delta < 1:
         raise ValueError(f"cannot account at δ = {delta}")
     if count == 0 or release.multiplier == 0:
@@ -159,11 +177,9 @@ def epsilon(release: Release, count: int, delta: float, enough: float = 0) -> fl
     known = float(_simple(release, np.array([count]), delta)[0])
     if not _needs_library(release):
         return known
-    if release.population:
-        return min(known, _by_renyi(release, count, delta))
-    if delta < SMALLEST_TIGHT_DELTA and release.noise == "gaussian":
+    if release.noise == "gaussian":
         known = min(known, _by_renyi(release, count, delta))
-    return _refined([(release, count)], delta, known, enough)
+    return known if release.population else _refined([(release, count)], delta, known)
 
 
 def composed_epsilon(uses: Sequence[tuple[Release, int]], delta: float) -> float:
