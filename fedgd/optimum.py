@@ -14,6 +14,8 @@ from fedgd.randomness import Floats
 
 SOLVER_FLOPS = 2e11
 """What one solve may cost. Past it the certificate is wider, and stays true."""
+SOLVED = 1e-6
+"""Under this slack, ŵ may stand for the minimiser."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -53,9 +55,12 @@ def find_optimum(objective: Objective, radius: float) -> Optimum | None:
         smooth = replace(objective, model=smooth_model)
         w = _solve(smooth, _whitening(objective), w, radius)
         value, gradient = (part[0] for part in smooth.value_and_gradient(w[None]))
-        lower = max(lower, value - _room_below(w, gradient, convexity, radius))
+        before, lower = lower, max(lower, value - _room_below(w, gradient, convexity, radius))
         if (reached := float(objective.value(w[None])[0])) < upper:
             best, upper = w, reached
+        # Each is harder to solve than the last, so after one that fails there is no more to gain.
+        if upper - lower < SOLVED or 0 < lower == before:
+            break
     slack = max(upper - float(lower), 0.0)
     error = math.sqrt(2 * (slack + math.ulp(upper)) / convexity) if convexity else math.inf
     return Optimum(best, upper, slack, error, bool(np.linalg.norm(best) > radius * (1 - 1e-6)))
@@ -88,7 +93,7 @@ def _solve(
     )
     options = {"maxfun": int(evaluations), "ftol": 0, "gtol": 1e-13, "maxcor": 30}
 
-    def descend(origin: Floats, on_surface: bool) -> Floats:
+    def descend(origin: Floats, on_surface: bool, limit: float = math.inf) -> Floats:
         def evaluate(v: Floats) -> tuple[float, Floats]:
             w = origin + whiten(v)
             shrink = radius / float(np.linalg.norm(w)) if on_surface else 1.0
@@ -99,7 +104,7 @@ def _solve(
 
         def stop_far_outside(intermediate_result: OptimizeResult) -> None:
             w = origin + whiten(intermediate_result.x)
-            if not on_surface and np.linalg.norm(w) > 10 * radius:
+            if np.linalg.norm(w) > limit:
                 raise StopIteration
 
         found = minimize(
@@ -108,8 +113,13 @@ def _solve(
         )  # fmt: skip
         return origin + whiten(found.x)
 
-    free = descend(start, on_surface=False)
-    if np.linalg.norm(free) <= radius:
-        return free
-    edge = descend(project(free, radius), on_surface=True)
-    return edge * (radius / float(np.linalg.norm(edge)))
+    w = start
+    if np.linalg.norm(w) < radius * (1 - 1e-9):
+        w = descend(w, on_surface=False, limit=1.5 * radius)
+        if np.linalg.norm(w) <= radius:
+            return w
+    edge = descend(project(w, radius), on_surface=True)
+    edge *= radius / float(np.linalg.norm(edge))
+    if objective.value_and_gradient(edge[None])[1][0] @ edge <= 0:
+        return edge
+    return project(descend(edge, on_surface=False), radius)  # f falls inward, so w* is inside

@@ -9,13 +9,11 @@ from fedgd.bounds import ROUNDING, Problem
 from fedgd.estimator import Estimator
 from fedgd.models.base import Model
 from fedgd.objective import Objective
-from fedgd.optimum import Optimum
+from fedgd.optimum import SOLVED, Optimum
 from fedgd.scenario import Scenario
 
 FLAT = 1e-100
 """Stands for M where f is constant, as step rules divide by it."""
-SOLVED = 1e-6
-"""Under this slack, ŵ may stand for a free minimiser."""
 
 
 def describe_problem(

@@ -90,6 +90,12 @@ def test_a_solver_that_stops_early_still_has_a_true_certificate(settings, monkey
     assert np.linalg.norm(rough.point - solved.point) <= rough.error
 
 
+def test_a_search_that_starts_on_the_surface_finds_a_minimiser_inside():
+    plan = plan_for(toy(), {"model.l2": 0.1, "server.radius": 2.0})
+    found = optimum._solve(objective_of(plan, toy()), lambda v: v, np.array([2.0, 0, 0]), 2.0)
+    assert found == pytest.approx([0.3165782831, 0.7628234165, -0.1480928999], abs=1e-6)
+
+
 def test_without_a_ball_or_penalty_no_minimiser_is_claimed():
     plan = plan_for(toy(), {"server.radius": math.inf})
     assert plan.optimum is None
