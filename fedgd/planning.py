@@ -91,14 +91,14 @@ def make_plan(
     pooled = pooled_objective(scenario, facts, model, rows) if rows and readable else None
     radius = _radius(scenario, model, pooled, solve)
     estimator, privacy, rounds = _estimator(scenario, facts, model, radius)
-    _check_size(
-        scenario.repeats or 1, parameters=model.size, clients=len(facts.sizes), rounds=rounds
-    )
+    lengths = {"parameters": model.size, "clients": len(facts.sizes), "rounds": rounds}
+    _check_size(scenario.repeats or 1, **lengths)  # before the wait for f*
     optimum = solve(pooled, radius) if pooled else None
     problem = describe_problem(scenario, model, estimator, rounds, radius, pooled, optimum)
     problem = _with_step(scenario, model, estimator, problem)
     guarantee = bounds.tightest(problem)
     repeats = scenario.repeats or (REPEATS_FOR_A_VERDICT if guarantee and not problem.exact else 1)
+    _check_size(repeats, **lengths)
     return Plan(scenario, facts, model, estimator, privacy, problem, guarantee, repeats, optimum)
 
 

@@ -27,7 +27,6 @@ from fedgd.result import Result
 from fedgd.scenario.files import as_values, load_scenario
 
 Run = Result | str | os.PathLike[str]
-_FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,28 +42,37 @@ class Predictions:
         columns = [_cells(column.words, column.codes) for column in self.marks.values()]
         answers = self.values.tolist() if self.labels is None else _cells(self.labels, self.values)
         writer = csv.writer(file, lineterminator="\n")
-        writer.writerow([*map(_inert, self.marks), "prediction"])
+        writer.writerow([*map(folder.inert, self.marks), "prediction"])
         writer.writerows(zip(*columns, answers, strict=True))
 
 
 def _cells(words: tuple[str, ...], codes: NDArray[Any]) -> NDArray[Any]:
-    return np.asarray(np.array([_inert(word) for word in words], object)[codes])
-
-
-def _inert(text: str) -> str:
-    """Text that a spreadsheet will not run as a formula."""
-    is_formula = text.startswith(_FORMULA_STARTS) and math.isinf(POINT.value(text))
-    return f"'{text}" if is_formula and len(text) > 1 else text
+    return np.asarray(np.array([folder.inert(word) for word in words], object)[codes])
 
 
 def predict(run: Run, data: Any, set: Mapping[str, Any] | None = None) -> NDArray[Any]:
     """Each new row's label, or its number in the target's units. `run` is a result or a folder.
 
-    `data` is anything that data.source takes. `set` overrides keys: how to read the rows, and a
-    model of your own, which a folder cannot supply.
+    `data` is anything that data.source takes, a row as a dict or Series, or a list of such rows.
+    `set` overrides keys: how to read the rows, and a model of your own, which a folder cannot
+    supply.
     """
+    rows = data if isinstance(data, list) and data else [data]
+    if all(map(_is_row, rows)):
+        import pandas
+
+        data = pandas.DataFrame([dict(row) for row in rows])
     found = predictions(run, data, set or {})
     return found.values if found.labels is None else _typed(found.labels)[found.values]
+
+
+def _is_row(value: Any) -> bool:
+    """Whether it maps columns to cells. A dict of paths names each client's file instead."""
+    if not hasattr(value, "items") or hasattr(value, "columns"):
+        return False
+    cells = [cell for _, cell in value.items()]
+    paths = all(isinstance(c, str | os.PathLike) and os.path.isfile(c) for c in cells)  # noqa: PTH113
+    return not paths and all(not hasattr(c, "__len__") or isinstance(c, str) for c in cells)
 
 
 def _typed(labels: tuple[str, ...]) -> NDArray[Any]:

@@ -1,6 +1,6 @@
 """What a run returns."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -11,24 +11,28 @@ import torch
 from fedgd import folder
 from fedgd.outcome import Columns
 from fedgd.promise import Summary
-from fedgd.reporting import render
+from fedgd.reporting import findings, render
 from fedgd.scenario import Scenario
 
 if TYPE_CHECKING:
     import pandas
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, repr=False)
 class Result:
     summary: Summary
     """As in summary.json."""
-    columns: Columns = field(repr=False)
+    columns: Columns
     model: torch.nn.Module
     """The first repeat's, as a plain module on coded rows."""
-    coding: dict[str, Any] = field(repr=False)
+    coding: dict[str, Any]
     """How raw rows are coded for the model."""
-    scenario: Scenario = field(repr=False)
+    scenario: Scenario
     folder: Path | None = None
+
+    def __repr__(self) -> str:
+        """What `fedgd run` prints."""
+        return findings.as_text(self.summary)
 
     @cached_property
     def history(self) -> "pandas.DataFrame":
@@ -41,8 +45,7 @@ class Result:
         privacy = self.summary["privacy"]
         outside = privacy["outside_epsilon_columns"] if privacy else ()
         # An earlier summary's smaller ε must never stand beside this model.
-        for name in (folder.SUMMARY, folder.REPORT, folder.HISTORY):
-            (path / name).unlink(missing_ok=True)
+        folder.remove(path, *folder.RESULTS)
         weights = {key: value.detach().cpu().clone(memory_format=torch.contiguous_format)
                    for key, value in self.model.state_dict().items()}  # fmt: skip
         folder.write(path / folder.MODEL, safetensors.torch.save(weights))

@@ -41,18 +41,10 @@ def columns(rows: list[list[str]]) -> None:
 def show(summary: dict[str, Any], with_settings: bool = False, report: Path | None = None) -> None:
     from fedgd.reporting import findings
 
-    listed = findings.findings(summary)
-    if with_settings:
-        listed = [*findings.settings(summary), findings.constants(summary), *listed]
-    rows: list[tuple[str, str | Text]] = []
-    for finding in listed:
-        verdict = f"{finding.verdict}: " if finding.verdict else ""
-        outside = " [outside ε]" if finding.observed and summary["privacy"] else ""
-        style = STYLES.get(finding.verdict or "", "bold")
-        rows.append(
-            (finding.topic, Text.assemble((verdict, style), finding.text, (outside, "dim")))
-        )
-    rows += [("Note", note) for note in findings.notes(summary)]
+    rows = [
+        (topic, Text.assemble((verdict, STYLES.get(verdict[:-2], "bold")), text, (outside, "dim")))
+        for topic, verdict, text, outside in findings.lines(summary, with_settings)
+    ]
     table(findings.headline(summary), rows)
     if report:
         print(f"Report: {report}")

@@ -6,16 +6,14 @@ from dataclasses import replace
 import numpy as np
 from torch import Tensor
 
-from fedgd.block import Block
 from fedgd.cohorts import ABSENT
 from fedgd.data.federation import Rows
-from fedgd.descent import complete_gradient
 from fedgd.losses import Loss
 from fedgd.models.linear import Linear
+from fedgd.observer.draws import Draws
 from fedgd.planning import Plan
 from fedgd.privacy.mechanism import Mechanism
 from fedgd.randomness import Floats, Randomness
-from fedgd.stack import Stack
 
 LOUDNESS = 10
 """The canary's gradient over the clip, so that a missing clip shows."""
@@ -82,29 +80,20 @@ class Canary:
 
         In round t its gradient has the sign signs[t], so noise that is used twice cancels.
         """
-        plan, privacy = replace(self._plan, repeats=runs), self.privacy
-        block = Block(Stack([plan]), self._rows(present), self._hosted, randomness)
+        plan, privacy = self._plan, self.privacy
+        draws = Draws(plan, self._rows(present), runs, randomness, self._hosted)
         estimator, seen = plan.estimator, np.empty((len(signs), runs))
         # Far enough out that local steps never change the sign of a score.
-        far = (
-            100
-            * LOUDNESS
-            * privacy.clip
-            * (1 + self.release.multiplier)
-            * estimator.local_steps.max()
+        travel = privacy.clip * (1 + self.release.multiplier) * estimator.local_steps.max()
+        far = np.tile(
+            100 * LOUDNESS * travel * max(self._local_step, 1) * self._direction, (runs, 1)
         )
         for round, sign in enumerate(signs, 1):
-            w, members = (
-                np.tile(sign * far * max(self._local_step, 1) * self._direction, (runs, 1)),
-                None,
-            )
+            members = None
             if privacy.secret_cohort and not estimator.cohorts.everyone:
-                cohort = estimator.cohorts.draw(randomness.stream("cohort", round), runs)
-                drawn = np.any(cohort == self._client, axis=1, keepdims=True)
+                drawn = np.any(draws.cohorts(round) == self._client, axis=1, keepdims=True)
                 members = np.where(drawn, self._client, ABSENT)
-            total = block.answer(round, w, members).astype(np.float64)
-            noise = np.array(estimator.central_noise)
-            g = complete_gradient(total, w, noise, np.zeros(()), randomness, round)
+            g = draws.gradients(round, sign * far, members)
             seen[round - 1] = sign * (g @ self._direction) / self._shift
         return (seen + self.release.rate) / 2 if privacy.replaces else seen
 

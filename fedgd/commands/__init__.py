@@ -4,10 +4,9 @@ from typing import Annotated
 
 import typer
 
-ScenarioArgument = Annotated[
-    str | None,
-    typer.Argument(help="A TOML file, or a name from `fedgd list`.", show_default=False),
-]
+# An argument's own help does not reach the screen with the typer that Flower asks for, so each
+# command's docstring describes its arguments.
+ScenarioArgument = Annotated[str | None, typer.Argument(hidden=True)]
 SetOption = Annotated[
     list[str] | None,
     typer.Option("--set", metavar="KEY=VALUE", help="Override a key, such as privacy.epsilon=1."),

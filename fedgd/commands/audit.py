@@ -8,7 +8,10 @@ from fedgd.commands import JsonOption, ScenarioArgument, SetOption
 def command(
     scenario: ScenarioArgument = None, set: SetOption = None, json: JsonOption = False
 ) -> None:
-    """Attack a private scenario's mechanism with canaries, and bound its ε from below."""
+    """Attack a private scenario's mechanism with canaries, and bound its ε from below.
+
+    SCENARIO is a TOML file, or a name from `fedgd list`. Left out: "default".
+    """
     from fedgd.reporting.findings import number, upward
     from fedgd.scenario.files import load_scenario, parse_settings
 

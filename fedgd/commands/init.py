@@ -11,7 +11,7 @@ def _listed(text: str | None) -> list[str] | None:
 
 
 def command(
-    data: Annotated[list[str], typer.Argument(help="A file, or one file for each client.")],
+    data: Annotated[list[str], typer.Argument(hidden=True)],
     target: Annotated[str | None, typer.Option(help="The column to predict.")] = None,
     out: Annotated[Path | None, typer.Option(help="Left out: DATA's name with .toml.")] = None,
     columns: Annotated[str | None, typer.Option(help="A,B,...: if there is no header.")] = None,
@@ -21,7 +21,10 @@ def command(
     test: Annotated[str | None, typer.Option(help="A file of test rows.")] = None,
     set: SetOption = None,
 ) -> None:
-    """Write a commented scenario for your own data, and say what it assumes."""
+    """Write a commented scenario for your own data, and say what it assumes.
+
+    DATA is a file, or one file for each client.
+    """
     import glob
     import shlex
 

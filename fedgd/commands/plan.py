@@ -22,7 +22,10 @@ def command(
     forecast: ForecastOption = None,
     json: JsonOption = False,
 ) -> None:
-    """Say what a run would add, spend and guarantee, without training."""
+    """Say what a run would add, spend and guarantee, without training.
+
+    SCENARIO is a TOML file, or a name from `fedgd list`. Left out: "default".
+    """
     from fedgd.scenario.files import load_scenario, parse_settings
 
     loaded = load_scenario(scenario, parse_settings(set or []))

@@ -8,12 +8,15 @@ from fedgd.errors import InputError
 
 
 def command(
-    folder: Annotated[Path, typer.Argument(help="A run folder.")],
-    data: Annotated[list[str], typer.Argument(help="New rows; they need no target.")],
+    folder: Annotated[Path, typer.Argument(hidden=True)],
+    data: Annotated[list[str], typer.Argument(hidden=True)],
     out: Annotated[Path | None, typer.Option(help="A new CSV file. Left out: print.")] = None,
     set: SetOption = None,
 ) -> None:
-    """Apply a run's model to new rows, and write its answers as CSV."""
+    """Apply a run's model to new rows, and write its answers as CSV.
+
+    FOLDER is a run's. DATA are files of new rows, which need no target.
+    """
     import sys
 
     from fedgd.prediction import predictions

@@ -18,7 +18,11 @@ def command(
     engine: Annotated[str, typer.Option(help="local, or ray for a cluster.")] = "local",
     json: JsonOption = False,
 ) -> None:
-    """Train, check the guarantee, and write a run folder with a report."""
+    """Train, check the guarantee, and write a run folder with a report.
+
+    SCENARIO is a TOML file, or a name from `fedgd list`. Left out: "default".
+    """
+    from fedgd.reporting.findings import verdict
     from fedgd.scenario.files import load_scenario, parse_settings, scenario_name
 
     overrides = parse_settings(set or [])
@@ -39,6 +43,5 @@ def command(
         print(folder.to_json(summary), end="")
     else:
         terminal.show(summary, report=out / folder.REPORT if out else None)
-    checked = (summary["second_moment"], summary["guarantee"])
-    if any(entry["verdict"] == "violated" for entry in checked):
+    if verdict(summary) == "violated":
         raise typer.Exit(1)

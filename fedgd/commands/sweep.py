@@ -21,7 +21,10 @@ def command(
     out: Annotated[Path | None, typer.Option(help="The folder. Left out: under runs/.")] = None,
     resume: Annotated[bool, typer.Option("--resume", help="Go on with the one in --out.")] = False,
 ) -> None:
-    """Vary scenario keys, with repeats, and draw what each setting costs."""
+    """Vary scenario keys, with repeats, and draw what each setting costs.
+
+    SCENARIO is a TOML file, or a name from `fedgd list`. Left out: "default".
+    """
     from fedgd.scenario.files import parse_settings, scenario_name
     from fedgd.studies.settings import expand, parse_over
 

@@ -1,16 +1,14 @@
 """Is E g = ∇f? Gradients drawn at a frozen w, by the code that a run uses, against the truth."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 
-from fedgd.block import Block
 from fedgd.data.federation import Rows
-from fedgd.descent import complete_gradient
 from fedgd.objective import Objective, squares
+from fedgd.observer.draws import Draws, cost_of_a_draw
 from fedgd.planning import Plan
-from fedgd.randomness import Floats, Randomness
-from fedgd.stack import Stack
+from fedgd.randomness import Floats, Ints, Randomness
 from fedgd.verdict import BiasTest, examine_errors
 
 MAX_DRAWS = 1000
@@ -28,31 +26,20 @@ class Clipping:
 
 class Probe:
     def __init__(self, plan: Plan, rows: Rows) -> None:
-        estimator = plan.estimator
-        used = float(estimator.batches.divisors.sum()) * estimator.cohorts.rate
-        messages = estimator.cohorts.size * plan.model.size
-        cost = used * (plan.model.flops_per_row + 500) + 100 * messages
+        cost = cost_of_a_draw(plan)
         self.draws = int(np.clip(FLOPS / cost, 40, MAX_DRAWS))
-        self._runs = int(np.clip(FLOPS / 10 / cost, 1, 100))
-        self.plan, self._stack = plan, Stack([replace(plan, repeats=self._runs)])
-        self._randomness, self._round = Randomness(plan.scenario.seed), 0
-        self._block = Block(self._stack, rows, range(len(plan.facts.sizes)), self._randomness)
+        runs = int(np.clip(FLOPS / 10 / cost, 1, 100))
+        self.plan, self._round = plan, 0
+        self._source = Draws(plan, rows, runs, Randomness(plan.scenario.seed))
 
-    def _next(self, w: Floats) -> tuple[int, Floats, np.ndarray | None]:
+    def _next(self, w: Floats) -> tuple[int, Floats, Ints | None]:
         self._round -= 1  # negative rounds share no draw with the run
-        stream = self._randomness.stream("cohort", self._round)
-        members = self.plan.estimator.cohorts.draw(stream, self._runs)
-        return self._round, np.tile(w, (self._runs, 1)), members
+        return self._round, np.tile(w, (self._source.runs, 1)), self._source.cohorts(self._round)
 
     def gradients(self, w: Floats, count: int) -> Floats:
         """At least `count` independent g at w[size]."""
-        drawn, plan = [], self.plan
-        for _ in range(0, count, self._runs):
-            round, point, members = self._next(w)
-            total = self._block.answer(round, point, members).astype(np.float64)
-            noise, l2 = np.array(plan.estimator.central_noise), np.array(plan.problem.l2)
-            drawn.append(complete_gradient(total, point, noise, l2, self._randomness, round))
-        return np.concatenate(drawn)
+        turns = range(0, count, self._source.runs)
+        return np.concatenate([self._source.gradients(*self._next(w)) for _ in turns])
 
     @property
     def too_rare(self) -> bool:
@@ -77,6 +64,6 @@ class Probe:
         return test
 
     def clipping(self, points: list[Floats]) -> Clipping:
-        found = [self._block.probe(*self._next(w)) for w in points]
+        found = [self._source.block.probe(*self._next(w)) for w in points]
         share = sum(shortened for shortened, _, _ in found) / max(sum(n for _, n, _ in found), 1)
         return Clipping(share, float(np.linalg.norm(found[-1][2].mean(axis=0))))

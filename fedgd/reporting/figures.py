@@ -1,5 +1,6 @@
 """The look that all figures share, and a run's figures as inline SVG."""
 
+import base64
 import contextlib
 import io
 import re
@@ -68,12 +69,17 @@ def svg(plot: "Axes") -> str:
     figure.savefig(
         text, format="svg", metadata=dict.fromkeys(("Date", "Creator", "Format", "Type"))
     )
-    return inline(text.getvalue())
+    return text.getvalue()
 
 
 def inline(file: str) -> str:
     """Inside a page an SVG needs no namespaces, and the page then names no address at all."""
     return re.sub(r' xmlns(:\w+)?="[^"]*"', "", file[file.index("<svg") :])
+
+
+def as_address(file: str) -> str:
+    """For a link that saves the figure, with no file beside the page."""
+    return f"data:image/svg+xml;base64,{base64.b64encode(file.encode()).decode()}"
 
 
 def known(columns: Columns, name: str) -> tuple[Any, Any]:
@@ -120,7 +126,11 @@ def convergence(s: Summary, columns: Columns) -> str | None:
 
 def second_moment(s: Summary, columns: Columns) -> str | None:
     with axes("round", "‖g‖²") as plot:
-        _line(plot, columns, "second_moment", "mean over repeats", 0)
+        # L² bounds an expectation: single rounds may pass it, and the verdict is on their mean.
+        rounds, values = known(columns, "second_moment")
+        plot.plot(rounds, values, color=COLOURS[0], alpha=0.3, lw=1, label="each round")
+        sums, counts = np.nancumsum(each := columns["second_moment"]), np.isfinite(each).cumsum()
+        _line(plot, {**columns, "so far": sums / counts.clip(1)}, "so far", "mean so far", 0)
         if (bound := s["second_moment"]["bound"]) is not None and len(columns["round"]):
             plot.plot([1, columns["round"][-1]], [bound, bound], "--", color=COLOURS[1], label="L²")
         logarithmic(plot, "y")

@@ -33,6 +33,12 @@ def count(amount: int, noun: str) -> str:
     return f"{amount:,} {noun}{'s' * (amount != 1)}"
 
 
+def verdict(s: Summary) -> str:
+    """The guarantee's, unless the run broke the limit on E‖g‖² that it rests on."""
+    broken = s["second_moment"]["verdict"] == "violated"
+    return "violated" if broken else str(s["guarantee"]["verdict"])
+
+
 def headline(s: Summary) -> str:
     sizes = s["clients"]["sizes"]
     amounts = {
@@ -105,11 +111,11 @@ def _bound(topic: str, entry: Summary) -> Finding:
     if entry["bound"] is None:
         return Finding(topic, f"{entry['reason']}.", entry["verdict"])
     formula = f"{number(entry['bound'])} = {entry['formula']}"
+    idle = " Not informative: an untrained model meets it." * (entry["informative"] is False)
     if entry["measured"] is None:
         reason = f" Not checked: {entry['reason']}." if entry["reason"] else ""
-        return Finding(
-            topic, f"expected {entry['quantity']} ≤ {formula}.{reason}", entry["verdict"]
-        )
+        text = f"expected {entry['quantity']} ≤ {formula}.{idle}{reason}"
+        return Finding(topic, text, entry["verdict"])
     text = f"{entry['quantity']} {number(entry['measured'])}, bound {formula}"
     if entry["allowance"] > entry["bound"] / 100:
         text += f", plus {number(entry['allowance'])} for the precision of f*"
@@ -117,9 +123,7 @@ def _bound(topic: str, entry: Summary) -> Finding:
         text += f" (ratio {entry['measured'] / entry['bound']:.2g})"
     if entry["verdict"] != "holds":
         text += f"; {entry['reason']}"
-    if entry["informative"] is False:
-        text += ". Not informative: an untrained model meets it"
-    return Finding(topic, f"{text}.", entry["verdict"], observed=True)
+    return Finding(topic, f"{text}.{idle}", entry["verdict"], observed=True)
 
 
 def _second_moment(entry: Summary, repeats: int) -> Finding:
@@ -197,13 +201,28 @@ def _model(s: Summary) -> Finding | None:
         where = " on the ball's surface" if s["optimum"]["on_boundary"] else ""
         if price := s["optimum"].get("price_of_ball"):
             where += f", {number(price)} above the free minimum"
-        optimum = "" if best is None else f", f* = {best:.4g}{where}"
+        optimum = "" if best is None else f", f* = {round(best, 20):.4g}{where}"
         parts.append(
             f"objective {final['objective']:.4g} from {s['start']['objective']:.4g}{optimum}"
         )
     if not parts:
         return None
     return Finding("Result", f"{s['model']['saved']}: {'; '.join(parts)}.", observed=True)
+
+
+def lines(s: Summary, with_settings: bool = False) -> list[tuple[str, str, str, str]]:
+    """For plain text: each topic, its verdict, its words, and its mark if it is outside ε."""
+    listed = [*settings(s), constants(s)] if with_settings else []
+    listed += [*findings(s), *(Finding("Note", note) for note in notes(s))]
+    outside = " [outside ε]" if s["privacy"] else ""
+    return [
+        (f.topic, f"{f.verdict}: " if f.verdict else "", f.text, outside * f.observed)
+        for f in listed
+    ]
+
+
+def as_text(s: Summary) -> str:
+    return "\n".join([headline(s), *(f"{topic:12}{''.join(rest)}" for topic, *rest in lines(s))])
 
 
 def notes(s: Summary) -> list[str]:
@@ -219,6 +238,14 @@ def notes(s: Summary) -> list[str]:
         )
     if final["objective"] and final["objective"] > s["start"]["objective"] and not s["stopped"]:
         found.append("The model is worse than its start: try a lower server.step, or less noise.")
+    if (final.get("test_r2") or 0) < 0 and not s["stopped"]:
+        held = " The ball holds it back: raise server.radius." * bool(s["optimum"]["on_boundary"])
+        found.append(f"The model predicts worse than a constant.{held}")
+    if s["guarantee"]["informative"] is False and s["server"]["radius"]:
+        found.append(
+            "The bound grows with the ball and the noise. For one that says something, try a "
+            f"server.radius well under {number(s['server']['radius'])}, or less noise."
+        )
     if privacy and privacy["clip_rule"] == "unbiased" and privacy["epsilon"] is not None:
         found.append(
             'privacy.clip = "accurate" often gives a better model at this ε, without the guarantee.'

@@ -18,6 +18,7 @@ def fill(template: str, **values: Any) -> str:
         trim_blocks=True, lstrip_blocks=True,
     )  # fmt: skip
     environment.filters |= {"number": findings.number, "upward": findings.upward}
+    environment.filters |= {"inline": figures.inline, "as_address": figures.as_address}
     return environment.get_template(template).render(colours=figures.COLOURS, **values)
 
 

@@ -11,7 +11,7 @@ from matplotlib.axes import Axes
 from fedgd import checkpoint, folder
 from fedgd.errors import InputError
 from fedgd.reporting.figures import Columns, known, logarithmic
-from fedgd.reporting.findings import Summary, number, upward
+from fedgd.reporting.findings import Summary, number, upward, verdict
 from fedgd.studies import plots
 from fedgd.studies.conclusions import MAX_LINES, NAMES, SPENDING, shown
 from fedgd.studies.settings import label
@@ -105,7 +105,7 @@ def table(runs: list[Run]) -> list[list[str]]:
         row("", lambda run: run.name),
         row("spent", _epsilon),
         *(cells for cells in map(scores, SCORES) if any(cells[1:])),
-        row("guarantee", lambda run: run.summary["guarantee"]["verdict"]),
+        row("guarantee", lambda run: verdict(run.summary)),
         row("bound", lambda run: number(run.summary["guarantee"]["bound"])),
         row("rounds done", lambda run: f"{run.summary['rounds']:,}"),
         row("step", lambda run: number(run.summary["server"]["step"])),

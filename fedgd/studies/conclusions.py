@@ -137,11 +137,14 @@ def _across(study: Study) -> str | None:
     return f"At ε = {at:g} the {NAMES[score]} is {'; '.join(parts)}."
 
 
-def slope(study: Study, line: Line) -> float | None:
-    """Of the mean excess loss against the main key, if logarithmic axes show a straight line."""
+def slope(study: Study, line: Line, of: str = "gap") -> float | None:
+    """Of the mean excess loss, or of a fact, if logarithmic axes show a straight line."""
     if study.loss != "gap" or not study.numeric or len(line.points) < 3:
         return None
-    pairs = np.array([(study.position(record), record.mean("gap")) for record in line.points])
+    pairs = np.array(
+        [(study.position(r), r.mean(of) if of in r.scores else r.facts[of]) for r in line.points],
+        np.float64,
+    )
     if not (pairs > 0).all():
         return None
     x, y = np.log(pairs.T)
@@ -152,10 +155,14 @@ def slope(study: Study, line: Line) -> float | None:
 def notes(study: Study) -> list[str]:
     """What a reader must know besides."""
     found, done = [], study.done
-    slopes = [(line.name, slope(study, line)) for line in study.lines[:MAX_LINES]]
-    if fits := [f"{fit:.2f}{name and f' with {name}'}" for name, fit in slopes if fit is not None]:
-        axes = f"On logarithmic axes, the slope of the excess loss in {short(study.key)}"
-        found.append(f"{axes} is {'; '.join(fits)}.")
+    limited = [*dict.fromkeys(filter(None, (record.facts["bound_on"] for record in done)))]
+    if limited:
+        found.append(f"The measured value is what each bound limits: the {' or '.join(limited)}.")
+    for of, name in {"gap": NAMES["gap"], "bound": "bound"}.items():
+        slopes = [(line.name, slope(study, line, of)) for line in study.lines[:MAX_LINES]]
+        if fits := [f"{fit:.2f}{on and f' with {on}'}" for on, fit in slopes if fit is not None]:
+            axes = f"On logarithmic axes, the slope of the {name} in {short(study.key)}"
+            found.append(f"{axes} is {'; '.join(fits)}.")
     if len(study.lines) > MAX_LINES:
         found.append(f"The figures show the first {MAX_LINES} of {len(study.lines)} lines.")
     if study.loss == "gap" and not _one_optimum(done):
@@ -178,17 +185,20 @@ def table(study: Study) -> list[list[str]]:
     """A header, and a row for each setting that ran."""
     scores = [study.loss, *filter(None, [study.quality])]
     spent = ["ε spent"] * study.private
-    rows = [[*map(short, study.keys), *spent, *(NAMES[s] for s in scores), "bound", "guarantee"]]
+    checked = ["η", "measured", "bound", "guarantee"]
+    rows = [[*map(short, study.keys), *spent, *(NAMES[s] for s in scores), *checked]]
     for record in study.done:
-        epsilon, bound = record.facts["epsilon"], record.facts["bound"]
-        extended = " (extended)" * record.facts["extended"]
+        facts = record.facts
+        idle = facts["verdict"] == "holds" and facts["informative"] is False
         rows.append(
             [
                 *record.labels.values(),
-                *["∞" if epsilon is None else upward(epsilon)] * study.private,
+                *["∞" if facts["epsilon"] is None else upward(facts["epsilon"])] * study.private,
                 *(_with_margin(record, score) for score in scores),
-                "" if bound is None else f"{number(bound)}{extended}",
-                record.facts["verdict"],
+                number(facts["step"]),
+                number(facts["measured"]),
+                number(facts["bound"]) + " (extended)" * facts["extended"],
+                facts["verdict"] + ", not informative" * idle,
             ]
         )
     return rows

@@ -8,20 +8,18 @@ the code that a run uses. All this reads everyone's rows: it is the observer's, 
 """
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 import torch
 
-from fedgd.block import Block
 from fedgd.data.federation import Rows
-from fedgd.descent import complete_gradient
 from fedgd.models.linear import Linear
 from fedgd.objective import Objective, squares
+from fedgd.observer.draws import Draws, cost_of_a_draw
 from fedgd.optimum import Optimum, find_optimum
 from fedgd.planning import Plan, pooled_objective
 from fedgd.randomness import Floats, Randomness
-from fedgd.stack import Stack
 
 MAX_PARAMETERS = 1000
 MAX_FLOPS = 1e10
@@ -75,16 +73,10 @@ def final_gap(plan: Plan, rows: Rows) -> float:
 class Forecaster:
     def __init__(self, plan: Plan, objective: Objective, optimum: Optimum) -> None:
         self.plan, self.objective, self.optimum = plan, objective, optimum
-        estimator = plan.estimator
-        used = float(estimator.batches.divisors.sum()) * estimator.cohorts.rate
-        cost = (
-            used * (plan.model.flops_per_row + 200) + 50 * estimator.cohorts.size * estimator.size
-        )
-        self.draws = int(np.clip(DRAWS_FLOPS / cost, 32, 512))
+        self.draws = int(np.clip(DRAWS_FLOPS / cost_of_a_draw(plan), 32, 512))
         # No run uses these draws, and a fixed key gives the same forecast every time.
         self._randomness = Randomness(0)
-        stack = Stack([replace(plan, repeats=self.draws)])
-        self._block = Block(stack, objective.rows, range(len(plan.facts.sizes)), self._randomness)
+        self._source = Draws(plan, objective.rows, self.draws, self._randomness)
 
     def final_gap(self) -> float:
         plan, steps, weights = self.plan, self.plan.problem.steps(), self.plan.iterate_weights
@@ -143,23 +135,15 @@ class Forecaster:
         plan, estimator, points = self.plan, self.plan.estimator, self._points(spread)
         if plan.problem.projects and np.mean(squares(points) > plan.problem.radius**2) > 0.1:
             raise NoForecast("the projection would act, as the iterate reaches the ball's surface")
-        cohorts = [
-            estimator.cohorts.draw(self._randomness.stream("cohort", round), self.draws)
-            for round in (1, 2)
-        ]
-        if plan.problem.clipping and self._block.probe(1, points, cohorts[0])[0]:
+        cohorts = [self._source.cohorts(round) for round in (1, 2)]
+        if plan.problem.clipping and self._source.block.probe(1, points, cohorts[0])[0]:
             raise NoForecast("the clip acts, which moves the point that the run converges to")
         sampled = not (estimator.cohorts.everyone and estimator.batches.full)
         if not sampled and all(stage.perturbation.additive for stage in estimator.stages):
             return math.sqrt(plan.problem.variance / estimator.size) * np.eye(estimator.size)
-        central, no_penalty = np.array(estimator.central_noise), np.array(0.0)
         one, other = (
-            complete_gradient(
-                self._block.answer(round, points, members).astype(np.float64), points, central,
-                no_penalty, self._randomness, round,
-            )
-            for round, members in enumerate(cohorts, 1)
-        )  # fmt: skip
+            self._source.gradients(t, points, asked) for t, asked in enumerate(cohorts, 1)
+        )
         return np.asarray((one - other) / math.sqrt(2 * self.draws))
 
     def _gap(self, saved: Spread) -> float:

@@ -2,6 +2,7 @@
 
 import os
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from fedgd import checkpoint, folder
 from fedgd.errors import InputError
@@ -10,13 +11,21 @@ from fedgd.reporting.page import fill, render
 from fedgd.studies import comparison, conclusions, plots
 from fedgd.studies.study import RECORDS, TABLE, Study, describe, read_records, short
 
+if TYPE_CHECKING:
+    from fedgd.result import Result
 
-def report(*folders: str | os.PathLike[str], out: str | os.PathLike[str] | None = None) -> Path:
+
+def report(
+    *folders: "str | os.PathLike[str] | Result", out: str | os.PathLike[str] | None = None
+) -> Path:
     """Write one run's or sweep's report again, or compare runs. Returns the page's path.
 
     A comparison goes into `out`, a new folder. Left out, that is under runs/.
     """
-    paths = [Path(name) for name in folders]
+    places = [getattr(given, "folder", given) for given in folders]
+    if None in places:
+        raise InputError("this run wrote no folder to report on; run it with out=FOLDER")
+    paths = [Path(place) for place in places]  # type: ignore[arg-type]
     if not paths:
         raise InputError("give a run folder, a sweep's folder, or several runs to compare")
     if len(paths) > 1:
@@ -64,7 +73,7 @@ def _compare(paths: list[Path], out: Path) -> Path:
             title=f"{findings.count(len(runs), 'run')} compared",
             headline=", ".join(run.name for run in runs),
             findings=comparison.findings(runs),
-            violated=[r.name for r in runs if r.summary["guarantee"]["verdict"] == "violated"],
+            violated=[r.name for r in runs if findings.verdict(r.summary) == "violated"],
             failures=[(run.name, run.summary["stopped"]) for run in runs if run.summary["stopped"]],
             notes=comparison.notes(runs),
             pictures=list(filter(None, [comparison.curves(runs, out)])),

@@ -174,9 +174,9 @@ class Study:
         writer = csv.writer(text, lineterminator="\n")
         mark = ["outside epsilon: the scores and measured and verdict"] * self.private
         header = [*self.keys, *rows[0][1], *[folder.NOT_PRIVATE] * self.private]
-        writer.writerow(map(_cell, header))
+        writer.writerow(map(folder.inert, header))
         for record, row in rows:
-            writer.writerow(map(_cell, [*record.labels.values(), *row.values(), *mark]))
+            writer.writerow(map(folder.inert, [*record.labels.values(), *row.values(), *mark]))
         return text.getvalue()
 
 
@@ -196,9 +196,3 @@ def _number(text: str) -> float:
         return float(text)
     except ValueError:
         return math.nan
-
-
-def _cell(value: Any) -> Any:
-    """A spreadsheet would run text that starts like a formula; after an apostrophe it is text."""
-    formula = isinstance(value, str) and value.lstrip().startswith(("=", "+", "-", "@"))
-    return f"'{value}" if formula and not math.isfinite(_number(value)) else value

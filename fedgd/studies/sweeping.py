@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import secrets
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -22,6 +21,7 @@ from fedgd.observer.trace import Trace
 from fedgd.optimum import Optimum, find_optimum
 from fedgd.outcome import Outcome
 from fedgd.planning import Plan, make_plan, pooled_objective
+from fedgd.reporting import findings
 from fedgd.scenario import Scenario
 from fedgd.scenario.data import InMemory
 from fedgd.scenario.files import Source, to_toml
@@ -66,17 +66,13 @@ def conduct(
     source: Source, over: Mapping[str, Iterable[Any]], fixed: Mapping[str, Any], path: Path | None,
     resume: bool, on_progress: OnProgress | None,
 ) -> tuple[Study, list[Setting]]:  # fmt: skip
-    if resume and path is None:
-        raise InputError("--resume needs --out, the folder of the sweep")
-    begun = path if resume and path and (path / folder.SCENARIO).exists() else None
+    begun = checkpoint.begun(path, resume)
     if resume and path and source is None and not over:
         source = checkpoint.stored_scenario(path)
     whole, settings = expand(source, over, fixed)
     scenarios = [s.scenario for s in settings if isinstance(s.scenario, Scenario)]
     if all(scenario.seed is None and scenario.privacy is None for scenario in scenarios):
-        # Nothing here is secret, so the entropy is kept and scenario.toml can repeat the sweep.
-        seed = checkpoint.stored_scenario(begun).get("seed") if begun else secrets.randbits(48)
-        whole, settings = expand(source, over, {**fixed, "seed": seed})
+        whole, settings = expand(source, over, {**fixed, "seed": checkpoint.kept_seed(begun)})
     if begun:
         checkpoint.check_unchanged(begun, whole)
     elif path and (path / RECORDS).exists() and not (path / TABLE).exists():
@@ -93,12 +89,11 @@ def conduct(
         study = Study(whole.title, [sweeper.records[n] for n in range(len(settings))])
         if not any(record.asked for record in study.done):
             if path:  # nothing is worth keeping, and the mended command may use the same folder
-                for name in (RECORDS, folder.SCENARIO, folder.CHECKPOINT):
-                    (path / name).unlink(missing_ok=True)
+                folder.remove(path, RECORDS, folder.SCENARIO, folder.CHECKPOINT)
             raise sweeper.errors[min(sweeper.errors)]
         if path:
             reports.write_study(study, path)
-            (path / folder.CHECKPOINT).unlink(missing_ok=True)
+            folder.remove(path, folder.CHECKPOINT)
     return study, settings
 
 
@@ -185,12 +180,14 @@ class Planner:
                 self._optima[key] = find_optimum(objective, radius)
             return self._optima[key]
 
+        if isinstance(model, Linear) and not scenario.repeats:
+            scenario = scenario.model_copy(update={"repeats": REPEATS_FOR_A_VERDICT})
         plan = make_plan(scenario, facts, model, rows, solve)
         if not isinstance(model, Linear):
             return plan
         # The plan is complete, so the observer's f* can no longer shape a private run.
         optimum = solve(pooled_objective(scenario, facts, model, rows), plan.problem.radius)
-        return replace(plan, optimum=optimum, repeats=scenario.repeats or REPEATS_FOR_A_VERDICT)
+        return replace(plan, optimum=optimum)
 
 
 def _deterministic(plan: Plan) -> bool:
@@ -206,8 +203,7 @@ def _once(plan: Plan) -> Plan:
 def _rows_of(scenario: Scenario) -> object:
     """All that decides how a scenario's rows are read, coded and dealt."""
     data = {key: id(v.value) if isinstance(v, InMemory) else v for key, v in scenario.data}
-    clients = scenario.clients
-    dealing = (clients.count, clients.partition, clients.alpha, clients.shards)
+    dealing = scenario.clients.dealing
     # The model and its loss decide whether the target is coded as classes or as a number.
     return data, dealing, scenario.model.model_copy(update={"l2": 0.0}), scenario.privacy is None
 
@@ -215,7 +211,6 @@ def _rows_of(scenario: Scenario) -> object:
 def _record(number: int, setting: Setting, outcome: Outcome, copies: int, data: str) -> Record:
     plan, summary = outcome.plan, outcome.summary(probe=False)
     privacy, entry = summary["privacy"] or {}, summary["extended_bound"] or summary["guarantee"]
-    violated = summary["second_moment"]["verdict"] == "violated"
     facts = {
         # The summary's ε is that of the first repeat's cohorts; the plan's covers every repeat.
         "epsilon": plan.privacy.epsilon
@@ -228,8 +223,9 @@ def _record(number: int, setting: Setting, outcome: Outcome, copies: int, data: 
         "bound": entry["bound"],
         "bound_on": None if entry["bound"] is None else entry["quantity"],
         "measured": entry["measured"],
+        "informative": entry["informative"],
         "extended": summary["extended_bound"] is not None,
-        "verdict": "violated" if violated else summary["guarantee"]["verdict"],
+        "verdict": findings.verdict(summary),
         "optimum": summary["optimum"]["objective"],
         "subject": conclusions.subject(summary),
         "credit": summary["data"]["credit"],
