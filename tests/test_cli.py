@@ -2,6 +2,7 @@ import json
 import os
 import subprocess
 import sys
+from importlib.metadata import version
 from pathlib import Path
 
 import pytest
@@ -45,6 +46,12 @@ def test_help_imports_nothing_heavy():
     done, seen = watched("--help")
     assert all(verb in done.stdout for verb in ("run", "plan", "report", "list", "audit"))
     assert not {"torch", "flwr", "numpy"} & set(seen["modules"])
+
+
+def test_help_describes_the_arguments_and_there_is_a_version(fedgd):
+    status, out, _ = fedgd("predict", "--help")
+    assert (status, "FOLDER is a run's" in out, "\\[" in out) == (0, True, False)
+    assert fedgd("--version")[:2] == (0, f"fedgd {version('fedgd')}\n")
 
 
 def test_the_default_run_is_quiet_offline_and_light(tmp_path):
