@@ -19,7 +19,7 @@ import duckdb
 TIMED = """
 import sys, time
 import duckdb, numpy
-import fedgd.data.readers.delimited, fedgd.data.loading
+import fedgd.data.readers.delimited
 from fedgd.data import load_federation
 from fedgd.scenario import Scenario
 path, start = sys.argv[1], time.perf_counter()

@@ -8,7 +8,7 @@ from fedgd.data import inference
 from fedgd.data.cells import listed_level, listing, spell
 from fedgd.data.coding import LARGEST, Category, Classes, Coding, Feature, Image, Number, match
 from fedgd.data.sources import Source
-from fedgd.data.table import Mask, Table, Words
+from fedgd.data.table import Indices, Mask, Table, Words
 from fedgd.errors import InputError, nearest
 from fedgd.scenario import Model, Scenario
 from fedgd.scenario.data import EVERY_COLUMN
@@ -193,7 +193,7 @@ def public_coding(scenario: Scenario, source: Source) -> Coding:
 
 def fitted_coding(scenario: Scenario, source: Source, train: Mask) -> tuple[Coding, list[str]]:
     """The coding, with whatever is not declared taken from the training rows, and its notes."""
-    declared, table = Declared(scenario, source), source.table
+    declared, table, rows = Declared(scenario, source), source.table, np.flatnonzero(train)
     features, notes, guessed, left_out = [], [], [], []
     # A network of the user's own expects one input for each numeric column.
     may_recode = declared.scaled and not scenario.model.is_network
@@ -209,16 +209,16 @@ def fitted_coding(scenario: Scenario, source: Source, train: Mask) -> tuple[Codi
             features.append(Category(name=name, levels=inference.levels_of(table, name, train)))
             guessed.append(name)
         else:
-            features.append(inference.number_of(table, name, train, declared.scaled))
+            features.append(inference.number_of(table, name, rows, declared.scaled))
     if guessed:
         notes.append(f"Read as categories: {listing(guessed)}. A range keeps a column numeric.")
     if notes and not features:
         raise InputError(f"there is no column to predict {source.target!r} from. {notes[0]}")
-    coding = declared.coding(features, _fitted_target(declared, table, train))
+    coding = declared.coding(features, _fitted_target(declared, table, rows))
     return coding.model_copy(update={"left_out": tuple(left_out)}), notes
 
 
-def _fitted_target(declared: Declared, table: Table, train: Mask) -> Number | Classes:
+def _fitted_target(declared: Declared, table: Table, train: Indices) -> Number | Classes:
     name, has_classes = declared.target, declared.has_classes()
     if has_classes is None:
         has_classes = inference.holds_labels(table, name)

@@ -8,7 +8,7 @@ import numpy as np
 from fedgd.data.cells import level, natural, spell
 from fedgd.data.coding import Number
 from fedgd.data.readers.arrays import MATRIX_COLUMN
-from fedgd.data.table import Mask, Table, Words
+from fedgd.data.table import Indices, Mask, Table, Words
 
 MAX_LEVELS = 1000
 FEW_LEVELS = 20
@@ -42,7 +42,7 @@ def unusable(table: Table, name: str, train: Mask) -> str | None:
     """Why this column cannot be a feature, if it cannot."""
     column = table.column(name)
     if not isinstance(column, Words):
-        return "it has no values" if np.isnan(column).all(where=train) else None
+        return "it has no values" if (np.isnan(column) | ~train).all() else None
     counts = column.filled(train)
     if not (rows := counts.sum()):
         return "it has no values"
@@ -75,11 +75,11 @@ def levels_of(table: Table, name: str, rows: Mask | slice) -> tuple[str, ...]:
     return tuple(_seen(column, rows))
 
 
-def number_of(table: Table, name: str, train: Mask, scaled: bool) -> Number:
+def number_of(table: Table, name: str, train: Indices, scaled: bool) -> Number:
     """Scaled by the training rows' extremes, with their mean for a missing value."""
-    values = table.numbers(name)[train]
-    if (missing := np.isnan(values)).any():
-        values = values[~missing]
+    values = table.numbers(name).take(train)
+    if np.isnan(values).any():
+        values = values[~np.isnan(values)]
     low, high = float(values.min()), float(values.max())
     size = max(abs(low), abs(high))
     mean = (values / size).mean(dtype=float) * size if size > 1e100 else values.mean(dtype=float)

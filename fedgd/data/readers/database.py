@@ -58,8 +58,8 @@ def fetch_words(
     database.execute(f"CREATE TYPE word AS ENUM (SELECT DISTINCT cell FROM ({cells}))")
     words = database.execute("SELECT unnest(enum_range(NULL::word))").fetchall()
     for codes in fetch(database, [f"enum_code({text}::word)" for text in texts], rows):
-        used, own = np.unique(codes, return_inverse=True)
-        yield Words.indexed(own, [words[code][0] for code in used.tolist()], marks)
+        used = np.unique(codes)
+        yield Words.indexed(used.searchsorted(codes), [words[i][0] for i in used.tolist()], marks)
 
 
 def read_parquet(path: Path, data: Data) -> Table:

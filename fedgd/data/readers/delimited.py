@@ -191,7 +191,7 @@ def _load(
     select = (
         f"CREATE OR REPLACE TABLE cells AS SELECT {', '.join(values)},"
         f" c{last} IS NULL OR trim(concat({', '.join(fields[width:])})) <> '' AS ragged,"
-        f" CASE WHEN trim(c0, {_BLANK}) <> '' THEN false"
+        " CASE WHEN c0 BETWEEN '!' AND '~' THEN false"  # the quick answer, for most rows
         f" ELSE trim(concat({', '.join(fields)}), {_BLANK}) = '' END AS blank FROM {reader}"
     )
     try:
@@ -222,7 +222,7 @@ def _check_quotes(
 ) -> None:
     """An open quotation mark swallows the rows below it, so line breaks in cells are checked."""
     text = set(range(width)) - numeric
-    breaks = f"regexp_matches(concat({', '.join(_fields(text))}), '[\\r\\n]')"
+    breaks = " OR ".join(f"contains(concat({', '.join(_fields(text))}), chr({c}))" for c in b"\r\n")
     if text and fetch(database, ["1"], f"cells WHERE {breaks} LIMIT 1")[0].size:
         for line, row in _records(path, separator, strict=True):
             # The line on which a stray mark closes has the rest of its row outside the cell.
