@@ -6,91 +6,15 @@ w₀ is the start, and round t queries g at w_{t−1} and yields w_t. Δ_k = f(w
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import reduce
 from typing import Literal, get_args
 
 import numpy as np
 from scipy.special import digamma
 
+from fedgd.problem import ROUNDING, SCHEDULES, Problem
 from fedgd.randomness import Floats, Ints
 from fedgd.scenario.training import ScheduleName
-
-ROUNDING = 1 + 1e-12
-
-SCHEDULES: dict[ScheduleName, Callable[[Ints], Floats]] = {
-    "constant": lambda t: np.ones(t.shape),
-    "1/sqrt(t)": lambda t: 1 / np.sqrt(t),
-    "1/t": lambda t: 1 / t,
-    "2/(t+1)": lambda t: 2 / (t + 1),
-}
-
-
-@dataclass(frozen=True)
-class Problem:
-    """Everything that a bound may depend on. A constant that is not certified is inf."""
-
-    rounds: int
-    """T"""
-    step: float = math.nan
-    """η"""
-    schedule: ScheduleName = "constant"
-    convex: bool = False
-    smoothness: float = math.inf
-    """M"""
-    strong_convexity: float = 0.0
-    """μ"""
-    distance: float = math.inf
-    """B ≥ ‖w₀ − w*‖"""
-    starting_gap: float = math.inf
-    """C ≥ f(w₀) − f*"""
-    variance: float = math.inf
-    """σ²"""
-    loss_second_moment: float = math.inf
-    """L₀², before the server adds λw."""
-    gradient_bound: float = math.inf
-    """G, after any clip."""
-    l2: float = 0.0
-    """λ"""
-    radius: float = math.inf
-    """R"""
-    start_norm: float = 0.0
-    """‖w₀‖, which a network may have outside the ball."""
-    projects: bool = False
-    """Whether the projection may ever act."""
-    interior: bool = True
-    """Whether ∇f(w*) = 0 is known."""
-    expected_smoothness: float = math.inf
-    """𝓛"""
-    variance_at_optimum: float = math.inf
-    """σ*²"""
-    departure: str | None = None
-    """Why the update is not a plain step along an estimate of the gradient."""
-    clipping: str | None = None
-    """Why the clip may act."""
-    bias: float = 0.0
-    """b ≥ ‖E g − ∇f‖"""
-
-    @property
-    def second_moment(self) -> float:
-        """L² ≥ E‖g‖²"""
-        if not self.l2:
-            return self.loss_second_moment
-        if self.radius < math.inf:
-            pull = self.l2 * max(self.radius, self.start_norm)
-            return self.loss_second_moment + 2 * self.gradient_bound * pull + pull**2
-        if self.departure or self.step * self.l2 > ROUNDING:
-            return math.inf
-        # Steps with ηλ ≤ 1 keep √E‖λw‖² under the larger of λ‖w₀‖ and L₀ (Minkowski).
-        length = math.sqrt(self.loss_second_moment)
-        return (length + max(self.l2 * self.start_norm, length)) ** 2
-
-    @property
-    def exact(self) -> bool:
-        return self.variance == 0
-
-    def steps(self) -> Floats:
-        """η₀ … η_{T−1}"""
-        return self.step * SCHEDULES[self.schedule](np.arange(1, self.rounds + 1))
-
 
 Measure = Literal["gap", "distance", "gradient", "gradient sum", "descent"]
 """Of one iterate, from the one that says most of a model to the one that says least."""
@@ -173,6 +97,9 @@ START = _assume(lambda p: p.starting_gap < math.inf, "f(w₀) has no certified b
 AT_OPTIMUM = _assume(
     lambda p: p.expected_smoothness + p.variance_at_optimum < math.inf,
     "the variance at w* is known only for additive noise, on data that the plan may read",
+)
+WAYPOINTS = _assume(
+    lambda p: bool(p.waypoints), "it is for an automatic ball, on data that the plan may read"
 )
 BIAS = _assume(lambda p: p.bias < math.inf, "the clip's bias has no bound")
 BALL = _assume(lambda p: p.radius < math.inf, "there is no ball to bound the effect of the bias")
@@ -265,6 +192,22 @@ def _with_bias(bound: Bound) -> Bound:
     )
 
 
+def _by_waypoint(bound: Bound) -> Bound:
+    """For a bound whose proof compares with any point u of the ball, and not only with w*."""
+
+    def value(p: Problem, t: Ints) -> Floats:
+        each = (gap + bound.value(replace(p, distance=far), t) for far, gap in p.waypoints)
+        return reduce(np.minimum, each)
+
+    return replace(
+        bound,
+        name=f"{bound.name}, by a nearer point",
+        formula=f"f(u) − f* + {bound.formula.replace('B²', '‖u‖²')}",
+        needs=(*bound.needs, WAYPOINTS),
+        value=value,
+    )
+
+
 _EXACT_SMOOTH = (EXACT, SMOOTH, FREE, START)
 
 
@@ -288,6 +231,18 @@ _CONVEX_FALLING = Bound(
     "convex, falling steps", "(B² + L²Ση²)/(2Ση)", STEP_WEIGHTED_GAP, _CONVEX.needs, _any_steps,
     lambda p: _over(p.distance, math.sqrt(p.second_moment)),
     schedules=("1/sqrt(t)", "1/t", "2/(t+1)"),
+)
+# An exact projected step never raises f, so the mean's bound covers the last iterate.
+_EXACT_PROJECTED = Bound(
+    "exact convex, projected", "B²/(2ηt)", LAST_GAP, (EXACT, CONVEX, MINIMISER, SMOOTH),
+    _travel, lambda p: 1 / p.smoothness, (UP_TO_1_M,),
+)
+_SMOOTH_CONVEX = Bound(
+    "smooth convex", "B²/(2ηt) + ησ²/max(1, 2 − 2Mη)", MEAN_GAP_AFTER,
+    (CONVEX, MINIMISER, SMOOTH, VARIANCE),
+    lambda p, t: _travel(p, t) + p.step * p.variance / max(1, 2 - 2 * p.smoothness * p.step),
+    lambda p: min(1 / p.smoothness, _over(p.distance, math.sqrt(2 * p.variance * p.rounds))),
+    (UP_TO_1_M,),
 )
 _NON_CONVEX = Bound(
     "non-convex", "C/(ηt) + MηL²/2", MEAN_GRADIENT, (SMOOTH, FREE, START, finite_second_moment),
@@ -330,18 +285,9 @@ _EXACT_CONVEX = (EXACT, CONVEX, MINIMISER, SMOOTH, FREE)
 BOUNDS = (
     _CONVEX,
     _CONVEX_FALLING,
-    # An exact projected step never raises f, so the mean's bound covers the last iterate.
-    Bound(
-        "exact convex, projected", "B²/(2ηt)", LAST_GAP, (EXACT, CONVEX, MINIMISER, SMOOTH),
-        _travel, lambda p: 1 / p.smoothness, (UP_TO_1_M,),
-    ),
-    Bound(
-        "smooth convex", "B²/(2ηt) + ησ²/max(1, 2 − 2Mη)", MEAN_GAP_AFTER,
-        (CONVEX, MINIMISER, SMOOTH, VARIANCE),
-        lambda p, t: _travel(p, t) + p.step * p.variance / max(1, 2 - 2 * p.smoothness * p.step),
-        lambda p: min(1 / p.smoothness, _over(p.distance, math.sqrt(2 * p.variance * p.rounds))),
-        (UP_TO_1_M,),
-    ),
+    _EXACT_PROJECTED,
+    _SMOOTH_CONVEX,
+    *map(_by_waypoint, (_CONVEX, _CONVEX_FALLING, _EXACT_PROJECTED, _SMOOTH_CONVEX)),
     Bound(
         "convex, noise at w*", "(B²/(2ηt) + ησ*²)/(1 − 2η𝓛)", MEAN_GAP,
         (CONVEX, MINIMISER, FREE, AT_OPTIMUM),

@@ -43,9 +43,12 @@ def project(w: Floats, radius: float) -> Floats:
 def find_optimum(objective: Objective, radius: float) -> Optimum | None:
     """None where nothing can be certified: f is not convex, or may have no minimiser."""
     model = objective.model
-    constants = model.constants(radius, objective.curvature)
-    convexity = constants.strong_convexity + objective.l2
-    if not (isinstance(model, Linear) and constants.convex and (convexity or radius < math.inf)):
+    if not (isinstance(model, Linear) and model.loss.convex):
+        return None
+    # Reading the rows' curvature is dear, and only a loss that curves everywhere gains by it.
+    curvature = objective.curvature if model.loss.curvature[0] else None
+    convexity = model.constants(radius, curvature).strong_convexity + objective.l2
+    if not convexity and radius == math.inf:
         return None
     w = best = model.start()
     upper, lower = math.inf, 0.0  # every loss is at least 0

@@ -9,7 +9,7 @@ import numpy as np
 
 from fedgd import bounds, tuning
 from fedgd.batches import Batches
-from fedgd.bounds import Bound, Problem
+from fedgd.bounds import Bound
 from fedgd.cohorts import Cohorts
 from fedgd.data.federation import Facts, Rows
 from fedgd.errors import InputError
@@ -20,7 +20,7 @@ from fedgd.objective import Objective
 from fedgd.optimum import Optimum, find_optimum
 from fedgd.perturbations import noise_stage
 from fedgd.privacy.mechanism import Mechanism, build_mechanism, check_combination, with_quorum
-from fedgd.problem import describe_problem
+from fedgd.problem import Problem, describe_problem, with_waypoints
 from fedgd.randomness import Floats
 from fedgd.scenario import Scenario
 from fedgd.verdict import REPEATS_FOR_A_VERDICT
@@ -96,6 +96,8 @@ def make_plan(
     optimum = solve(pooled, radius) if pooled else None
     problem = describe_problem(scenario, model, estimator, rounds, radius, pooled, optimum)
     problem = _with_step(scenario, model, estimator, problem)
+    if pooled and optimum and scenario.server.radius == "auto" and problem.projects:
+        problem = with_waypoints(problem, pooled, optimum)
     guarantee = bounds.tightest(problem)
     repeats = scenario.repeats or (REPEATS_FOR_A_VERDICT if guarantee and not problem.exact else 1)
     _check_size(repeats, **lengths)

@@ -1,19 +1,99 @@
 """The constants that the bounds need, from public facts and, where allowed, from the rows."""
 
 import math
-from dataclasses import replace
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 
 import numpy as np
 
-from fedgd.bounds import ROUNDING, Problem
 from fedgd.estimator import Estimator
 from fedgd.models.base import Model
 from fedgd.objective import Objective
 from fedgd.optimum import SOLVED, Optimum
+from fedgd.randomness import Floats, Ints
 from fedgd.scenario import Scenario
+from fedgd.scenario.training import ScheduleName
 
 FLAT = 1e-100
 """Stands for M where f is constant, as step rules divide by it."""
+ROUNDING = 1 + 1e-12
+
+SCHEDULES: dict[ScheduleName, Callable[[Ints], Floats]] = {
+    "constant": lambda t: np.ones(t.shape),
+    "1/sqrt(t)": lambda t: 1 / np.sqrt(t),
+    "1/t": lambda t: 1 / t,
+    "2/(t+1)": lambda t: 2 / (t + 1),
+}
+
+
+@dataclass(frozen=True)
+class Problem:
+    """Everything that a bound may depend on. A constant that is not certified is inf."""
+
+    rounds: int
+    """T"""
+    step: float = math.nan
+    """η"""
+    schedule: ScheduleName = "constant"
+    convex: bool = False
+    smoothness: float = math.inf
+    """M"""
+    strong_convexity: float = 0.0
+    """μ"""
+    distance: float = math.inf
+    """B ≥ ‖w₀ − w*‖"""
+    waypoints: tuple[tuple[float, float], ...] = ()
+    """Of points u on the way to a far w*: ‖u − w₀‖, and a bound on f(u) − f*."""
+    starting_gap: float = math.inf
+    """C ≥ f(w₀) − f*"""
+    variance: float = math.inf
+    """σ²"""
+    loss_second_moment: float = math.inf
+    """L₀², before the server adds λw."""
+    gradient_bound: float = math.inf
+    """G, after any clip."""
+    l2: float = 0.0
+    """λ"""
+    radius: float = math.inf
+    """R"""
+    start_norm: float = 0.0
+    """‖w₀‖, which a network may have outside the ball."""
+    projects: bool = False
+    """Whether the projection may ever act."""
+    interior: bool = True
+    """Whether ∇f(w*) = 0 is known."""
+    expected_smoothness: float = math.inf
+    """𝓛"""
+    variance_at_optimum: float = math.inf
+    """σ*²"""
+    departure: str | None = None
+    """Why the update is not a plain step along an estimate of the gradient."""
+    clipping: str | None = None
+    """Why the clip may act."""
+    bias: float = 0.0
+    """b ≥ ‖E g − ∇f‖"""
+
+    @property
+    def second_moment(self) -> float:
+        """L² ≥ E‖g‖²"""
+        if not self.l2:
+            return self.loss_second_moment
+        if self.radius < math.inf:
+            pull = self.l2 * max(self.radius, self.start_norm)
+            return self.loss_second_moment + 2 * self.gradient_bound * pull + pull**2
+        if self.departure or self.step * self.l2 > ROUNDING:
+            return math.inf
+        # Steps with ηλ ≤ 1 keep √E‖λw‖² under the larger of λ‖w₀‖ and L₀ (Minkowski).
+        length = math.sqrt(self.loss_second_moment)
+        return (length + max(self.l2 * self.start_norm, length)) ** 2
+
+    @property
+    def exact(self) -> bool:
+        return self.variance == 0
+
+    def steps(self) -> Floats:
+        """η₀ … η_{T−1}"""
+        return self.step * SCHEDULES[self.schedule](np.arange(1, self.rounds + 1))
 
 
 def describe_problem(
@@ -82,6 +162,15 @@ def describe_problem(
         expected_smoothness=problem.smoothness + constants.record_smoothness * sampling,
         variance_at_optimum=estimator.variance(estimator.messages(batch)),
     )
+
+
+def with_waypoints(problem: Problem, pooled: Objective, optimum: Optimum) -> Problem:
+    """Where f falls ever more slowly, a point far short of w* is nearly as good."""
+    start = pooled.model.start()
+    points = start + 0.7 ** np.arange(1, 13)[:, None] * (optimum.point - start)
+    distances = np.linalg.norm(points - start, axis=1).tolist()
+    gaps = (pooled.value(points) - optimum.lower_bound).tolist()
+    return replace(problem, waypoints=tuple(zip(distances, gaps, strict=True)))
 
 
 def _departure(scenario: Scenario) -> str | None:

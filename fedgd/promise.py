@@ -6,12 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from fedgd.bounds import BOUNDS, Bound, Problem, finite_second_moment, second_moment_bound, tightest
+from fedgd.bounds import BOUNDS, Bound, finite_second_moment, second_moment_bound, tightest
 from fedgd.data.federation import Federation
 from fedgd.folder import FORMAT
 from fedgd.optimum import Optimum
 from fedgd.planning import Plan
 from fedgd.privacy.statement import neighbours, statement
+from fedgd.problem import Problem
 from fedgd.reporting.findings import Summary as Summary
 
 

@@ -9,9 +9,9 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from fedgd.bounds import Problem
 from fedgd.estimator import Estimator
 from fedgd.models.linear import Linear
+from fedgd.problem import Problem
 from fedgd.scenario import Scenario
 
 FEWEST_ROUNDS, MOST_ROUNDS = 10, 2000

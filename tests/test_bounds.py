@@ -5,7 +5,8 @@ import numpy as np
 import pytest
 
 from fedgd import bounds
-from fedgd.bounds import BOUNDS, BY_NAME, Problem
+from fedgd.bounds import BOUNDS, BY_NAME
+from fedgd.problem import Problem
 from fedgd.verdict import examine_errors, judge_repeats, judge_rounds, log_evidence
 
 REFERENCE = Problem(
@@ -93,6 +94,10 @@ def test_no_bound_is_below_the_exact_expectation_on_random_quadratics():
             step=rng.choice([1 / (2 * most), 1 / most, 1 / least, rng.uniform(0, 2.2) / most]),
             schedule=rng.choice(["constant"] * 3 + list(bounds.SCHEDULES)),
             distance=np.linalg.norm(errors), starting_gap=curvatures @ errors**2 / 2,
+            waypoints=tuple(
+                (share * np.linalg.norm(errors), curvatures @ ((1 - share) * errors) ** 2 / 2)
+                for share in (0.1, 0.5, 0.9)
+            ),
             variance=noise.sum(), expected_smoothness=most, variance_at_optimum=noise.sum(),
         )  # fmt: skip
         for bound in BOUNDS:

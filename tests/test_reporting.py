@@ -33,6 +33,15 @@ def test_a_bound_that_says_nothing_is_named_so_before_and_after(drowned):
     assert "lead holds" not in page
 
 
+@pytest.mark.parametrize("noise", [{}, {"noise.scale": 0.1}])
+def test_separable_classes_get_a_bound_that_says_something(noise):
+    summary = fedgd.run({"data": {"source": "wine"}, "rounds": 60, "seed": 0}, noise).summary
+    found = summary["guarantee"]
+    assert (found["verdict"], found["informative"]) == ("holds", True)
+    assert found["bound"] / 5 < found["measured"] < found["bound"]
+    assert found["name"].endswith("by a nearer point")
+
+
 def test_each_figure_can_be_saved_as_a_file(drowned):
     page = (drowned.folder / "report.html").read_text(encoding="utf-8")
     files = re.findall(r'href="data:image/svg\+xml;base64,([^"]*)"', page)

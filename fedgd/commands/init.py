@@ -44,8 +44,11 @@ def command(
         "client_column": client_column,
         "test": test,
     }
-    drafted = write_draft(keys, parse_settings(set or []), out)
+    overrides = parse_settings(set or [])
+    drafted = write_draft(keys, overrides, out)
     print(f"Wrote {out}, which assumes:")
     for note in drafted.notes:
         print(f"  - {note}")
+    if any(key.startswith("privacy") for key in overrides):
+        print("Replace its ranges and categories with public ones, and set drafted = false.")
     print(f"Check it, then: fedgd run {shlex.quote(str(out))}")

@@ -11,7 +11,7 @@ from fedgd.planning import Plan
 from fedgd.randomness import Floats, Ints, Randomness
 from fedgd.verdict import BiasTest, examine_errors
 
-MAX_DRAWS = 1000
+MIN_DRAWS, MAX_DRAWS = 40, 1000
 FLOPS = 4e9
 """What the draws at one point may cost, unless that would leave too few for a t-test."""
 
@@ -27,7 +27,9 @@ class Clipping:
 class Probe:
     def __init__(self, plan: Plan, rows: Rows) -> None:
         cost = cost_of_a_draw(plan)
-        self.draws = int(np.clip(FLOPS / cost, 40, MAX_DRAWS))
+        self.draws = int(np.clip(FLOPS / cost, MIN_DRAWS, MAX_DRAWS))
+        self.too_dear = MIN_DRAWS * cost > FLOPS and plan.rounds * plan.repeats < 8 * MIN_DRAWS
+        """Whether the fewest draws are slow, and would add over a quarter to the run's own."""
         runs = int(np.clip(FLOPS / 10 / cost, 1, 100))
         self.plan, self._round = plan, 0
         self._source = Draws(plan, rows, runs, Randomness(plan.scenario.seed))
@@ -49,7 +51,7 @@ class Probe:
         return bool(seen * heard < 10 or 0 < seen * (1 - heard) < 10)
 
     def unbiasedness(self, objective: Objective, w: Floats) -> BiasTest:
-        """A rejection must repeat on fresh draws, so a false alarm has chance near 1e-6."""
+        """Unless a clip explains it, a rejection must repeat, so it is false with chance 1e-6."""
         plan, truth = self.plan, objective.value_and_gradient(w[None])[1]
         longest = plan.model.constants(float(np.linalg.norm(w))).gradient_bound
         # Rounding errors over many like rows add up coherently, and are no bias of the method.
@@ -59,7 +61,7 @@ class Probe:
             drawn = self.gradients(w, count)
             scale = longest if longest < np.inf else float(np.sqrt(squares(drawn).mean()))
             test = examine_errors(drawn - truth, rounding * scale)
-            if not test.detected:
+            if not test.detected or plan.problem.clipping:
                 break
         return test
 

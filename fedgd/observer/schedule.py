@@ -18,7 +18,7 @@ def looks(plan: Plan, rows: int) -> Ints:
     rounds, every = plan.rounds, plan.scenario.observe_every
     if every is not None:
         chosen = np.arange(0, rounds, every or rounds)
-    elif plan.problem.exact and rounds * _look_seconds(plan, rows) < 2:
+    elif plan.problem.exact and rounds * _look_seconds(plan, rows) < 0.5:
         chosen = np.arange(rounds)
     else:
         count = _affordable_looks(plan, rows)
