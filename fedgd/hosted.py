@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from fedgd.data.federation import Rows
-from fedgd.layout import chunks
+from fedgd.layout import chunks, rounded
 from fedgd.models import gradient_backend
 from fedgd.models.base import Batch, Gradients, find_device
 from fedgd.models.linear import Linear
@@ -121,8 +121,9 @@ class Hosted:
         count = -(-length // max(1, self.limit(runs, groups) // units))
         count = min(count, 1) if self.model.mixes_rows else count
         values = self.tensor(weights)
-        for number in range(count):
-            part = slice(number * length // count, (number + 1) * length // count)
+        step = rounded(-(-length // max(count, 1)))
+        for first in range(0, length, max(step, 1)):
+            part = slice(first, min(first + step, length))
             if rows is None:
                 index, batch = np.arange(part.start, part.stop)[None, None], self._rows.take(part)
             else:

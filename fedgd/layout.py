@@ -26,6 +26,12 @@ def chunks(lengths: Ints, limit: int, unit_cost: int, spare: int) -> Iterator[sl
         first += count
 
 
+def rounded(length: int) -> int:
+    """At most 1/64 more: such lengths divide among the cores, and oneDNN compiles for few."""
+    step = 1 << max(0, length.bit_length() - 7)
+    return -(-length // step) * step
+
+
 def envelope(values: Ints) -> Ints:
     """[units]: the least sequence that does not rise and is nowhere below values[groups, units]."""
     return np.maximum.accumulate(values.max(axis=0)[::-1])[::-1]
@@ -65,9 +71,9 @@ class Selection:
             used = (self.positions + self.firsts[..., None])[real]
         each = np.repeat(values.ravel(), counts)
         totals = self.counts.sum(axis=1)
-        if totals.min() == totals.max():
+        real = np.arange(rounded(int(totals.max()))) < totals[:, None, None]
+        if real.all():
             return used.reshape(groups, 1, -1), each.reshape(groups, 1, -1)
-        real = np.arange(totals.max()) < totals[:, None, None]
         rows, weights = np.zeros(real.shape, np.int64), np.zeros(real.shape)
         rows[real], weights[real] = used, each
         return rows, weights

@@ -14,8 +14,6 @@ from fedgd.models.products import product
 
 # Writing one gradient entry and reading it twice costs about this many multiply-adds.
 _COST_OF_AN_ENTRY = 20
-# From this many entries on, it pays to add a product into its target, one run at a time.
-_LARGE = 1 << 15
 
 
 class Form(ABC):
@@ -103,7 +101,7 @@ class Outer(Form):
         return product(*self._factors(weights, groups)).flatten(2)
 
     def add_to(self, target: Tensor, weights: Tensor | None) -> None:
-        if target.shape[1] < _LARGE:
+        if len(target) == 1 or not target.is_contiguous():
             return super().add_to(target, weights)
         g, a = (factor[:, 0] for factor in self._factors(weights, 1))
         target.view(len(a), -1, a.shape[2]).baddbmm_(g, a)

@@ -33,3 +33,11 @@ def was_written(x: Tensor) -> bool:
 
 def has_gradient_hooks(parameter: Tensor) -> bool:
     return bool(parameter._backward_hooks)
+
+
+def onednn_product(left: Tensor, right: Tensor) -> Tensor:
+    """left @ right for two matrices of float32, by oneDNN in place of the BLAS."""
+    # It falls back to a very slow loop for a right side with gaps.
+    weight = right.T if right.is_contiguous() else right.T.contiguous()
+    result: Tensor = torch.ops.mkldnn._linear_pointwise(left, weight, None, "none", [], "")
+    return result

@@ -1,29 +1,67 @@
-"""Matrix products, turned the way that the BLAS is fast."""
+"""Matrix products, each arranged the way that the libraries are fast.
+
+The way depends on the shapes and the processor, and never on a timing: a seed must fix the result.
+"""
 
 import torch
 from torch import Tensor
 
+from fedgd.models.internals import onednn_product
+
 ROWS_FOR_A_CORE = 16
+TERMS_FOR_A_CORE = 256
+SMALL = 1 << 20
+"""With fewer multiplications than this, arranging a product takes longer than it saves."""
+NARROW = 16
+"""Fewer columns than this leave MKL's vector registers partly empty."""
+
+
+def _onednn_is_faster() -> bool:
+    """MKL does not use AVX-512 on AMD's processors, and oneDNN does."""
+    cpu = torch.cpu.get_capabilities()
+    return bool(cpu.get("avx512_f")) and "AMD" in cpu.get("cpu_name", "")
+
+
+HAS_ONEDNN = torch.backends.mkldnn.is_available() and torch.backends.mkl.is_available()
+PREFERS_ONEDNN = _onednn_is_faster()
 
 
 def product(left: Tensor, right: Tensor) -> Tensor:
     """left @ right, for stacks of equal depth. The result may be a transposed view."""
+    *depth, rows, terms = left.shape
     columns = right.shape[-1]
-    # So few columns leave vector registers half empty: the transpose is several times faster.
-    if columns < min(32, left.shape[-2]) and columns != 16:
-        return product(right.mT, left.mT).mT
-    if left.shape[:-2].numel() == right.shape[:-2].numel() == 1:
-        single = left.reshape(left.shape[-2:]) @ right.reshape(right.shape[-2:])
-        return single.view(*left.shape[:-1], -1)
+    if left.numel() == rows * terms and left.is_cpu and rows * terms * columns >= SMALL:
+        single = _single(left.reshape(rows, terms), right.reshape(terms, columns))
+        return single.view(*depth, rows, columns)
+    return _stacked(left, right)
+
+
+def _stacked(left: Tensor, right: Tensor) -> Tensor:
+    rows, columns = left.shape[-2], right.shape[-1]
+    if columns < min(2 * NARROW, rows) and columns != NARROW:
+        return (right.mT @ left.mT).mT
     return left @ right
 
 
-def by_core(left: Tensor, right: Tensor) -> tuple[Tensor, Tensor]:
-    """A stack of one product as a stack of one for each core, if left's rows divide so.
+def _single(left: Tensor, right: Tensor) -> Tensor:
+    """Each core takes the same stretch of the batch that it has in the elementwise steps.
 
-    Each core then keeps the same rows through the elementwise steps between two products.
-    Moving them from one core's cache to another's takes as long as a small product does.
+    Left to itself, MKL shares a product out in a way that moves the batch between their caches.
     """
+    (rows, terms), columns, cores = left.shape, right.shape[1], torch.get_num_threads()
+    narrow = columns < NARROW and rows > terms
+    if HAS_ONEDNN and left.dtype == torch.float32 and (PREFERS_ONEDNN or narrow):
+        return onednn_product(left, right)
+    if terms >= max(rows, columns, TERMS_FOR_A_CORE * cores) and terms % cores == 0:
+        lefts, rights = left.view(rows, cores, -1).transpose(0, 1), right.view(cores, -1, columns)
+        if 2 * NARROW <= rows <= columns / 4:
+            return (rights.mT @ lefts.mT).sum(0).T
+        return _stacked(lefts, rights).sum(0)
+    return torch.bmm(*by_core(left[None], right[None])).view(rows, columns)
+
+
+def by_core(left: Tensor, right: Tensor) -> tuple[Tensor, Tensor]:
+    """A stack of one product as a stack of one for each core, if left's rows divide so."""
     cores, (depth, rows, _) = torch.get_num_threads(), left.shape
     if depth > 1 or rows % cores or rows < ROWS_FOR_A_CORE * cores or not left.is_cpu:
         return left, right

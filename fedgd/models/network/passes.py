@@ -22,9 +22,10 @@ from fedgd.models.forms import Dense, Form, merge
 from fedgd.models.internals import for_all
 from fedgd.models.network.dropout import DROPOUTS, masks
 from fedgd.models.network.kernels import kernel
-from fedgd.models.network.layers import RULES, Forms, Layer, Site
+from fedgd.models.network.layers import RULES
 from fedgd.models.network.parameters import Layout
 from fedgd.models.network.recurrent import RECURRENT
+from fedgd.models.network.sites import Forms, Layer, Site
 
 Loss = Callable[[Tensor, Tensor], Tensor]
 """From outputs[records, ...] and targets[records] to each record's loss."""
@@ -73,7 +74,8 @@ class ChannelsLastMode(TorchFunctionMode):
         return self.call(func, args, kwargs or {})
 
     def call(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        return (kernel(func, args) or func)(*args, **kwargs)
+        faster = kernel(func, args, kwargs)
+        return faster(args[0]) if faster else func(*args, **kwargs)
 
 
 class LayerMode(ChannelsLastMode):
@@ -108,8 +110,8 @@ class _Dispatch(LayerMode):
                 return self._for_all(layer.x, lambda x: apply(x, site))
         elif func in DROPOUTS and self.work.seeds is not None:
             return self._dropout(DROPOUTS[func], self.work.seeds, *args, **kwargs)
-        elif faster := kernel(func, args, self.work.x.shape[:2].numel()):
-            return self._for_all(args[0], lambda x: faster(x, *args[1:], **kwargs))
+        elif faster := kernel(func, args, kwargs, self.work.x.shape[:2].numel()):
+            return self._for_all(args[0], faster)
         elif func is F.scaled_dot_product_attention:
             with sdpa_kernel(SDPBackend.MATH):  # vmap would loop over the fused kernels.
                 return func(*args, **kwargs)

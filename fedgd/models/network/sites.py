@@ -1,0 +1,84 @@
+"""What the fast rules are made of: a layer's use, and a step with a hand-written derivative."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fedgd.models.forms import Dense, Form, Outer
+from fedgd.models.products import product
+
+Forms = tuple[Form, Form | None]
+"""The gradients of a layer's weight and of its bias."""
+
+
+@dataclass(frozen=True)
+class Site:
+    """One use of a layer: its parameters for each run, and where its gradients go."""
+
+    weight: Tensor
+    """[runs, *shape]"""
+    bias: Tensor | None
+    owners: int
+    anchor: Tensor
+    """Requires a gradient, so that autograd goes back as far as the first layer."""
+    keep: Callable[[Forms], None]
+
+    def by_owner(self, values: Tensor) -> Tensor:
+        """[runs, owners, places, last axis]"""
+        return values.reshape(len(values), self.owners, -1, values.shape[-1])
+
+    def summed(self, values: Tensor) -> Form:
+        return Dense(Dense(self.by_owner(values).flatten(1, 2)).sums(None, self.owners))
+
+
+@dataclass(frozen=True)
+class Layer:
+    x: Tensor
+    weight: Tensor
+    bias: Tensor | None
+    apply: Callable[[Tensor, Site], Tensor]
+
+
+class _Step(torch.autograd.Function):
+    """Joins a result that was computed outside autograd to its hand-written derivative."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, anchor: Tensor, forward: Any, backward: Any) -> Tensor:
+        ctx.derivative = backward
+        # Detached, because autograd forbids in-place activations on a view that is made here.
+        result: Tensor = forward().detach()
+        return result
+
+    @staticmethod
+    def backward(ctx: Any, g: Tensor) -> tuple[Tensor | None, None, None, None]:
+        return ctx.derivative(g, ctx.needs_input_grad[0]), None, None, None
+
+
+def step(
+    x: Tensor,
+    site: Site,
+    forward: Callable[[], Tensor],
+    backward: Callable[[Tensor, bool], Tensor | None],
+) -> Tensor:
+    result: Tensor = _Step.apply(x, site.anchor, forward, backward)  # type: ignore[no-untyped-call]
+    return result
+
+
+def multiply(x: Tensor, matrix: Tensor, site: Site, wrap: Callable[[Form], Form]) -> Tensor:
+    """x[runs, places, inputs] times matrix[runs, outputs, inputs], plus the bias."""
+    a = x.detach()
+
+    def forward() -> Tensor:
+        result = product(a, matrix.mT).contiguous()
+        return result if site.bias is None else result.add_(site.bias[:, None])
+
+    def backward(g: Tensor, further: bool) -> Tensor | None:
+        g = g.contiguous()
+        weight = wrap(Outer(site.by_owner(a), site.by_owner(g)))
+        site.keep((weight, None if site.bias is None else site.summed(g)))
+        return product(g, matrix) if further else None
+
+    return step(x, site, forward, backward)
