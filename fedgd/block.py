@@ -16,10 +16,11 @@ from fedgd.data.federation import Rows
 from fedgd.hosted import Clip, Hosted, Piece
 from fedgd.layout import Selection, envelope
 from fedgd.local import LocalTraining
-from fedgd.models.base import clip_factors
+from fedgd.models.vectors import Vectors
 from fedgd.perturbations import Gaussian
 from fedgd.randomness import Floats, Ints, Randomness, Streams
 from fedgd.stack import Stack
+from fedgd.summing import Sum
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,14 +36,12 @@ class Cohort:
     """For each stage of noise."""
     deviation: Tensor
     """[runs or 1, 1]: of the noise on the sum, if that on the messages is Gaussian."""
+    standing: bool
+    """Whether every round works on the same rows in the same layout."""
 
 
-@dataclass(frozen=True, eq=False)
-class Chunk:
-    units: slice
-    pieces: Iterable[Piece]
-    whole: bool
-    """Whether one piece holds all the rows of these units."""
+Chunk = tuple[slice, Iterable[Piece]]
+"""A stretch of a cohort's units, and their rows."""
 
 
 class Block:
@@ -102,61 +101,39 @@ class Block:
         if not cohort.present.any():
             return total
         on_records = clip if self._clips_records else None
-        on_messages = clip if self._clips_messages else None
-        stages = self._stages if noisy else range(0)
-        each = {index: streams("noise", index) for index in stages if not self._noise_on_sum}
-
-        def send(messages: Tensor, units: slice) -> None:
-            """Clip, perturb and add messages[runs, units, d]."""
-            shares = self._tensor(cohort.shares[:, units]).expand(messages.shape[:2])
-            if on_messages:
-                norms = torch.linalg.vector_norm(messages, dim=2)
-                if on_messages.watch:
-                    on_messages.show(norms, shares)
-                factors = clip_factors(norms, on_messages.bound)
-                messages = messages if factors.all() else messages.nan_to_num_(0, 0, 0)
-                if each:
-                    messages = messages.mul_(factors[..., None])
-                else:
-                    shares = shares * factors
-            for index, stream in each.items():
-                scale = self._tensor(cohort.scales[index][:, units].T[..., None])
-                perturbation = self.estimator.stages[index].perturbation
-                messages = perturbation.apply(messages.transpose(0, 1), scale, stream).transpose(
-                    0, 1
-                )
-            total.add_(torch.bmm(shares[:, None], messages)[:, 0])
-
         if self._local:
+            into = self._summing(total, streams, cohort, clip, noisy)
             for messages, units in self._updates(streams, w, cohort, on_records, noisy):
-                send(messages, units)
+                into.add(messages, units)
         else:
             keys = self._hosted.keys(partial(streams, "dropout"), len(w))
+            work = self._standing_work if cohort.standing else self._work(cohort, streams)
             gradients = partial(self._hosted.gradients, w, clip=on_records, keys=keys)
-            for chunk in self._work(streams, cohort):
-                # Messages are written out only where something needs to see them.
-                if each or (on_messages and (on_messages.watch or not chunk.whole)):
-                    parts = (gradients(piece).messages(piece.weights) for piece in chunk.pieces)
-                    send(sum(parts, next(parts)), chunk.units)
-                    continue
-                for piece in chunk.pieces:
-                    if not self._by_message:
-                        gradients(piece).add_to(total, piece.weights)
-                        continue
-                    shares = self._tensor(cohort.shares[:, chunk.units])
-                    if on_messages:
-                        total += gradients(piece).clipped_total(
-                            piece.weights, on_messages.bound, shares
-                        )
-                    else:
-                        gradients(piece).add_to(total, piece.weights * shares[..., None])
-        if self._noise_on_sum and stages:
+            if self._by_message:
+                into = self._summing(total, streams, cohort, clip, noisy)
+                for units, pieces in work:
+                    into.add_rows(gradients(pieces), units)
+            else:
+                for found, weights in gradients(piece for _, pieces in work for piece in pieces):
+                    found.add_to(total, weights)
+        if noisy and self._noise_on_sum and self._stages:
             total.addcmul_(streams("noise").normal(*total.shape).to(total), cohort.deviation)
         return total
 
+    def _summing(
+        self, total: Tensor, streams: Streams, cohort: Cohort, clip: Clip | None, noisy: bool
+    ) -> Sum:
+        stages = self.estimator.stages
+        noise = [
+            (stages[i].perturbation, self._tensor(cohort.scales[i]), streams("noise", i))
+            for i in (self._stages if noisy and not self._noise_on_sum else ())
+        ]
+        clip = clip if self._clips_messages else None
+        return Sum(total, self._tensor(cohort.shares), clip, noise)
+
     def _updates(
         self, streams: Streams, w: Tensor, cohort: Cohort, clip: Clip | None, noisy: bool
-    ) -> Iterator[tuple[Tensor, slice]]:
+    ) -> Iterator[tuple[Vectors, slice]]:
         """The messages of local training, a chunk of units at a time."""
         runs = len(w)
         shape = (runs, cohort.clients.shape[1])
@@ -175,8 +152,9 @@ class Block:
 
     @cached_property
     def _everyone(self) -> Cohort:
-        groups = 1 if self.estimator.batches.full else self.stack.runs
-        return self._cohort(np.tile(np.arange(self.clients.start, self.clients.stop), (groups, 1)))
+        full = self.estimator.batches.full
+        members = np.tile(np.array(self.clients), (1 if full else self.stack.runs, 1))
+        return replace(self._cohort(members), standing=full)
 
     def _cohort(self, members: Ints) -> Cohort:
         present = members != ABSENT
@@ -188,12 +166,10 @@ class Block:
         scales = [table[self._plan_of_run, clients] for table in self._scales]
         variance = sum(np.square(shares * scales[i]).sum(1, keepdims=True) for i in self._stages)
         deviation = self._tensor(np.atleast_2d(np.sqrt(variance)))
-        return Cohort(clients, present, shares, scales, deviation)
+        return Cohort(clients, present, shares, scales, deviation, standing=False)
 
-    def _work(self, streams: Streams, cohort: Cohort) -> Iterable[Chunk]:
+    def _work(self, cohort: Cohort, streams: Streams) -> Iterator[Chunk]:
         batches, clients = self.estimator.batches, cohort.clients
-        if batches.full and cohort is self.__dict__.get("_everyone"):
-            return self._standing_work
         counts, positions = batches.sizes[clients], None
         if not batches.full:
             picks, drawn = batches.draw(streams("batch"), clients.ravel())
@@ -204,11 +180,10 @@ class Block:
 
     @cached_property
     def _standing_work(self) -> list[Chunk]:
-        """With everyone and full batches, every round has the same layout."""
         clients = self._everyone.clients
         selection = Selection(self.estimator.batches.sizes[clients], self._firsts(clients), None)
         found = self._chunks(self._everyone, selection)
-        return [replace(chunk, pieces=list(chunk.pieces)) for chunk in found]
+        return [(units, list(pieces)) for units, pieces in found]
 
     def _chunks(self, cohort: Cohort, selection: Selection) -> Iterator[Chunk]:
         hosted, runs, groups = self._hosted, self.stack.runs, len(cohort.clients)
@@ -216,9 +191,7 @@ class Block:
         if self._by_message:
             vectors = 1 if self._noise_on_sum else 3
             for units in hosted.chunks(envelope(selection.counts), runs, groups, vectors):
-                rows, weights = selection.padded(means, units)
-                whole = rows[0].size <= hosted.limit(runs, groups)
-                yield Chunk(units, hosted.pieces(rows, weights, runs), whole)
+                yield units, hosted.pieces(*selection.padded(means, units), runs)
             return
         # Only the sum is wanted, so no row needs to know its client, and nothing is padded.
         values, used = cohort.shares * means, int(selection.counts.sum(axis=1).max())
@@ -226,4 +199,4 @@ class Block:
             pieces = hosted.pieces(None, selection.spread(values, hosted.starts), runs)
         else:
             pieces = hosted.pieces(*selection.flat(values), runs)
-        yield Chunk(slice(None), pieces, whole=False)
+        yield slice(None), pieces

@@ -1,7 +1,7 @@
 """The rows that a block hosts: on its device, and handed to the model in pieces that fit memory."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -10,10 +10,12 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from fedgd.allocator import keep_freed_memory
 from fedgd.data.federation import Rows
 from fedgd.layout import chunks, rounded
 from fedgd.models import gradient_backend
 from fedgd.models.base import Batch, Gradients, find_device
+from fedgd.models.copies import Copies, Parts
 from fedgd.models.linear import Linear
 from fedgd.planning import Plan
 from fedgd.randomness import Floats, Ints, Stream
@@ -44,9 +46,9 @@ class Clip:
     """Is shown the norms over the bound, before they are clipped. Only the observer sets it."""
 
     def show(self, norms: Tensor, weights: Tensor) -> None:
-        assert self.watch is not None
-        ratios = norms / self.bound.view(-1, *[1] * (norms.ndim - 1))
-        self.watch(ratios[weights.ne(0).expand_as(norms)])
+        if self.watch:
+            ratios = norms / self.bound.view(-1, *[1] * (norms.ndim - 1))
+            self.watch(ratios[weights.ne(0).expand_as(norms)])
 
 
 class Hosted:
@@ -70,9 +72,7 @@ class Hosted:
         whole = plan.estimator.batches.full and not plan.scenario.clients.trains_locally
         if whole and plan.estimator.message_clip < math.inf and self.model.reads_grams:
             self._rows = replace(self._rows, gram=self._grams(sizes))
-        # glibc hands large freed blocks back to the system, and faulting them in again can cost
-        # more than the arithmetic. Once it has seen a block this large freed, it keeps them.
-        np.empty(31 << 20, np.uint8)
+        keep_freed_memory()
 
     def _grams(self, sizes: Ints) -> Tensor | None:
         """`Batch.gram` for the clients with so few rows that it adds a quarter to their memory."""
@@ -138,14 +138,24 @@ class Hosted:
         """A key for each of `count` runs, if the model draws anything."""
         return stream().words(count) if self.model.random else None
 
-    def gradients(self, w: Tensor, piece: Piece, clip: Clip | None, keys: Ints | None) -> Gradients:
-        """At w[runs, d], with each record's clipped."""
-        seeds = None
-        if keys is not None:
-            seeds = torch.from_numpy(keys[:, None, None] + piece.rows * _SEED_STEP).to(self.device)
-        gradients = self._backend.gradients(w, piece.batch, seeds)
-        if clip is not None:
-            if clip.watch:
-                clip.show(gradients.record_norms(), piece.weights)
-            gradients.clip_records(clip.bound.unsqueeze(-1))
-        return gradients
+    def copies(self, w: Tensor, units: int) -> Copies:
+        return Copies(w, units, self._backend.places(), self._backend.matrices())
+
+    def gradients(
+        self, w: Tensor | Parts, pieces: Iterable[Piece], clip: Clip | None, keys: Ints | None
+    ) -> Iterator[tuple[Gradients, Tensor]]:
+        """Each piece's at w[runs, d], with each record's clipped, and the records' weights."""
+        for piece in pieces:
+            seeds = None
+            if keys is not None:
+                seeds = torch.from_numpy(keys[:, None, None] + piece.rows * _SEED_STEP)
+                seeds = seeds.to(self.device)
+            if isinstance(w, Tensor):
+                gradients = self._backend.gradients(w, piece.batch, seeds)
+            else:
+                gradients = self._backend.gradients_at(w, piece.batch, seeds)
+            if clip is not None:
+                if clip.watch:
+                    clip.show(gradients.record_norms(), piece.weights)
+                gradients.clip_records(clip.bound.unsqueeze(-1))
+            yield gradients, piece.weights

@@ -4,16 +4,17 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from fedgd.batches import Batches
 from fedgd.errors import InputError
 from fedgd.hosted import Clip, Hosted
 from fedgd.layout import Selection, envelope
+from fedgd.models.vectors import Vectors
 from fedgd.perturbations import Perturbation
 from fedgd.randomness import Floats, Ints, Stream, Streams
 from fedgd.stack import Stack
+from fedgd.summing import gathered
 
 MAX_DRAWN_ROWS = 250_000_000
 
@@ -92,45 +93,38 @@ class LocalTraining:
 
     def updates(
         self, w: Tensor, units: slice, clip: Clip | None, noise: tuple[Perturbation, Floats] | None
-    ) -> Tensor:
-        """[runs, units, d]: w minus where each trainee ends.
+    ) -> Vectors:
+        """[runs, units]: w minus where each trainee ends.
 
         `clip` is on each record, and `noise`, with its scales[runs, units], on each step.
         """
         hosted, runs, longest = self._hosted, self._runs, self._longest[units]
-        own = torch.cat([w] * len(longest))
+        copies = hosted.copies(w, len(longest))
         for step in range(int(longest[0])):
             live = int((longest > step).sum())
             trainees = slice(units.start * runs, (units.start + live) * runs)
             active = self._steps[trainees] > step
             visit = np.where(active, self._first_visit[trainees] + step, 0)
             size, l2, proximal = np.tile(self._settings, live)
-            rate, at = -size * active, own[: live * runs]
-            rows, weights = self._batches(visit, active, self._firsts[trainees], rate)
-            # The step goes straight into the copies of w, unless they are still to be read, or it
-            # needs noise: added on its own, a large w could round the noise away and not the step.
-            pulled = l2.any() or proximal.any()
-            apart = pulled or noise or rows.shape[2] > hosted.limit(len(at), len(at))
-            change = torch.zeros_like(at) if apart else at
+            rate = size * active
+            rows, weights = self._batches(visit, active, self._firsts[trainees], -rate)
             each = clip and replace(clip, bound=clip.bound.expand(runs, 1).repeat(live, 1))
             keys = None if self._keys is None else self._keys[visit]
-            for piece in hosted.pieces(rows, weights, len(at)):
-                hosted.gradients(at, piece, each, keys).add_to(change, piece.weights)
+            pieces = hosted.pieces(rows, weights, len(rate))
+            steps = gathered(hosted.gradients(copies.first(len(rate)), pieces, each, keys))
             if noise is not None:
+                # Added to a large w on its own, the noise could be rounded away and the step not.
                 perturbation, scales = noise
-                scale = hosted.tensor(scales[:, units][:, :live].T.ravel() * size * active)
+                scale = hosted.tensor(scales[:, units][:, :live].T.ravel() * rate)[:, None, None]
                 # A stream for each step is read in the units' order, whatever the chunks are.
                 if step not in self._noise:
                     self._noise[step] = self._streams("step noise", step)
-                change = perturbation.apply(change, scale[:, None], self._noise[step])
-            if pulled:
-                change.addcmul_(at, hosted.tensor(rate * (l2 + proximal))[:, None])
-                pull = hosted.tensor(rate * proximal).view(live, runs, 1)
-                change.view(live, runs, -1).addcmul_(pull, w, value=-1)
-            if apart:
-                at += change
-        own = own.view(len(longest), runs, -1)
-        return torch.sub(w, own, out=own).transpose(0, 1)
+                noisy = perturbation.apply(steps.dense(), scale, self._noise[step])
+                steps = Vectors.of(noisy, steps.places)
+            if l2.any() or proximal.any():
+                copies.pull(*(hosted.tensor(rate * pull)[:, None] for pull in (l2, proximal)))
+            copies.add(steps)
+        return copies.changes()
 
     def _batches(
         self, visit: Ints, active: Ints, firsts: Ints, rate: Floats

@@ -71,7 +71,8 @@ class Objective:
         for part, x, scores in model.scores(w[None], self.rows.x):
             batch = model.batch(x[None, None], torch.from_numpy(self.rows.y[part])[None, None])
             slopes = model.loss.slope(scores, batch.y)[0]
-            records.index_add_(0, owners[part], slopes.square().sum(0) * batch.norms[0, 0] ** 2)
+            lengths = batch.x[0, 0].square().sum(1)
+            records.index_add_(0, owners[part], slopes.square().sum(0) * lengths)
             for total, slope in zip(sums, slopes, strict=True):
                 total.index_add_(0, owners[part], slope[:, None] * batch.x[0, 0])
         return sums.square().sum((0, 2)).numpy() / sizes**2, records.numpy() / sizes

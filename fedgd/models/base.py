@@ -6,7 +6,8 @@ padded with rows of weight 0. `weights[runs or 1, units, rows]` gives each row's
 """
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass, field, replace
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import numpy as np
@@ -16,6 +17,8 @@ from torch import Tensor
 
 from fedgd.data.federation import Rows
 from fedgd.errors import InputError
+from fedgd.models.copies import Parts
+from fedgd.models.vectors import WHOLE, Places, Vectors
 
 
 @dataclass(frozen=True)
@@ -24,7 +27,9 @@ class Batch:
     """[groups, units, rows, *shape]"""
     y: Tensor
     """[groups, units, rows]"""
-    gram: Tensor | None = field(default=None, kw_only=True)
+    norms: Tensor | None = None
+    """[groups, units, rows]: each row's length, if at hand."""
+    gram: Tensor | None = None
     """[groups, units, rows, rows]: the products of a unit's rows with each other, if at hand."""
 
     def take(self, rows: Tensor | slice) -> Self:
@@ -63,28 +68,16 @@ class Gradients(ABC):
         """Multiply each record's gradient by its factor. 0 erases one that is not finite."""
 
     @abstractmethod
-    def messages(self, weights: Tensor) -> Tensor:
-        """[runs, units, size]: the weighted sum of each unit's records."""
-
-    @abstractmethod
-    def total(self, weights: Tensor) -> Tensor:
-        """[runs, size]: the weighted sum of all records."""
+    def messages(self, weights: Tensor) -> Vectors:
+        """[runs, units]: the weighted sum of each unit's records."""
 
     def add_to(self, target: Tensor, weights: Tensor) -> None:
-        """Add `total(weights)` to target[runs, size], which may be w itself."""
-        target += self.total(weights)
+        """Add the weighted sum of all records to target[runs, size]."""
+        self.messages(weights).add_to(target, None)
 
     def clip_records(self, bound: Tensor) -> None:
         """Shorten each record's gradient to at most `bound[runs or 1, 1, 1]`."""
         self.rescale(clip_factors(self.record_norms(), bound))
-
-    def clipped_total(self, weights: Tensor, bound: Tensor, shares: Tensor) -> Tensor:
-        """[runs, size]: each unit's message, clipped to `bound[runs or 1, 1]`, times its share."""
-        messages = self.messages(weights)
-        factors = clip_factors(torch.linalg.vector_norm(messages, dim=2), bound)
-        if not factors.all():
-            messages = messages.nan_to_num(0, 0, 0)
-        return torch.bmm((factors * shares)[:, None], messages)[:, 0]
 
 
 @dataclass(frozen=True)
@@ -115,6 +108,8 @@ class Evaluation:
 class Backend(ABC):
     """What computes a model's gradients on the clients."""
 
+    size: int
+    """d, the number of trained parameters."""
     floats_per_row: int
     """The working memory that one run needs for one row, which sizes the chunks."""
     floats_per_record: int = 0
@@ -124,11 +119,22 @@ class Backend(ABC):
     def gradients(self, w: Tensor, batch: Batch, seeds: Tensor | None = None) -> Gradients:
         """`seeds[runs, units, rows]` key what a random model draws for each record."""
 
+    def places(self) -> Places:
+        """The parts in which `gradients_at` takes w, and in which it gives messages."""
+        return {WHOLE: slice(0, self.size)}
+
+    def matrices(self) -> Mapping[str, torch.Size]:
+        """The shapes of the parts that it can take in factors."""
+        return {}
+
+    def gradients_at(self, parts: Parts, batch: Batch, seeds: Tensor | None = None) -> Gradients:
+        w = parts[WHOLE]
+        assert isinstance(w, Tensor)
+        return self.gradients(w, batch, seeds)
+
 
 class Model(Backend):
     name: str
-    size: int
-    """d, the number of trained parameters."""
     method: str
     """How gradients are computed, in words, for `fedgd plan`."""
     flops_per_row: int
@@ -142,7 +148,7 @@ class Model(Backend):
     mixes_rows: bool = False
     """Whether a row's loss depends on its unit's other rows, as with BatchNorm."""
     reads_grams: bool = False
-    """Whether `Batch.gram` makes `clipped_total` faster."""
+    """Whether `Batch.gram` makes the norms of messages faster."""
 
     @abstractmethod
     def start(self) -> NDArray[np.float64]:

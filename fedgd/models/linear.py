@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -15,27 +14,20 @@ from fedgd.data.federation import Facts, Rows
 from fedgd.losses import Loss
 from fedgd.models.base import Batch, Constants, Evaluation, Gradients, Model
 from fedgd.models.products import by_core, product
+from fedgd.models.vectors import Vectors
 from fedgd.randomness import Floats
 
 EVALUATION_FLOATS = 1 << 20
 FEW_SCORES = 16
 
 
-@dataclass(frozen=True)
-class LinearBatch(Batch):
-    """x is flat and ends in the intercept's 1."""
-
-    norms: Tensor
-
-
 class LinearGradients(Gradients):
-    def __init__(self, slopes: Tensor, batch: LinearBatch) -> None:
-        self.slopes = slopes
-        """[runs, outputs, units, rows]"""
-        self.batch = batch
+    def __init__(self, slopes: Tensor, x: Tensor, norms: Tensor) -> None:
+        """slopes[runs, outputs, units, rows], of a batch's rows x and their norms."""
+        self.slopes, self.x, self.norms = slopes, x, norms
 
     def record_norms(self) -> Tensor:
-        return self.slopes.square().sum(1).sqrt_().mul_(self.batch.norms)
+        return self.slopes.square().sum(1).sqrt_().mul_(self.norms)
 
     def rescale(self, factors: Tensor) -> None:
         self.slopes.mul_(factors[:, None]).nan_to_num_(0, 0, 0)
@@ -43,28 +35,24 @@ class LinearGradients(Gradients):
     def clip_records(self, bound: Tensor) -> None:
         if self.slopes.shape[1] > 1:
             return super().clip_records(bound)
-        limit = (bound / self.batch.norms).unsqueeze(1)
+        limit = (bound / self.norms).unsqueeze(1)
         self.slopes.nan_to_num_(0, 0, 0).clamp_(-limit, limit)
 
-    def messages(self, weights: Tensor) -> Tensor:
-        groups, units, rows, _ = self.batch.x.shape
+    def messages(self, weights: Tensor) -> Vectors:
+        (groups, units, rows, _), runs = self.x.shape, len(self.slopes)
         weighted = (self.slopes * weights[:, None]).view(groups, -1, units, rows)
-        sums = weighted.transpose(1, 2) @ self.batch.x
-        return (
-            torch.unflatten(sums.transpose(1, 2), 1, (-1, self.slopes.shape[1]))
-            .transpose(2, 3)
-            .reshape(len(self.slopes), units, -1)
-        )
+        sums = (weighted.transpose(1, 2) @ self.x).view(groups, units, runs // groups, -1)
+        return Vectors.of(sums.transpose(1, 2).flatten(0, 1))
 
-    def total(self, weights: Tensor) -> Tensor:
-        x = self.batch.x.flatten(1, 2)
+    def add_to(self, target: Tensor, weights: Tensor) -> None:
+        x = self.x.flatten(1, 2)
         slopes, (groups, rows, _) = self.slopes, x.shape
         # The weights go on whichever side has fewer numbers, if the runs that share rows agree.
         if weights.shape[0] <= groups and x.numel() < slopes.numel():
             x = x * weights.reshape(-1, rows, 1)
         else:
             slopes = slopes * weights.unsqueeze(1)
-        return product(*by_core(slopes.reshape(groups, -1, rows), x)).reshape(slopes.shape[0], -1)
+        target += product(*by_core(slopes.reshape(groups, -1, rows), x)).reshape(target.shape)
 
 
 class Linear(Model):
@@ -102,12 +90,13 @@ class Linear(Model):
             starting_loss=float(self.loss.value(y.new_zeros(self.outputs, 1), y)),
         )
 
-    def batch(self, x: Tensor, y: Tensor) -> LinearBatch:
+    def batch(self, x: Tensor, y: Tensor) -> Batch:
+        """Its x is flat and ends in the intercept's 1."""
         x = F.pad(x.flatten(3), (0, 1), value=1) if self.intercept else x.flatten(3)
-        return LinearBatch(x, y.to(x), torch.linalg.vector_norm(x, dim=3))
+        return Batch(x, y.to(x), torch.linalg.vector_norm(x, dim=3))
 
     def gradients(self, w: Tensor, batch: Batch, seeds: Tensor | None = None) -> Gradients:
-        assert isinstance(batch, LinearBatch)
+        assert batch.norms is not None
         x, runs, (groups, units, rows) = batch.x, w.shape[0], batch.y.shape
         matrix = w.view(groups, -1, self.width)
         if groups == 1 and matrix.shape[1] < FEW_SCORES <= rows and units > 1:
@@ -117,7 +106,7 @@ class Linear(Model):
             scores = torch.bmm(*by_core(matrix, x.flatten(1, 2).mT))
         scores = scores.contiguous().view(runs, self.outputs, -1)
         slopes = self.loss.slope(scores, batch.y.reshape(groups, 1, -1))
-        return LinearGradients(slopes.view(runs, self.outputs, units, rows), batch)
+        return LinearGradients(slopes.view(runs, self.outputs, units, rows), x, batch.norms)
 
     def scores(self, w: Floats, x: NDArray[Any]) -> Iterator[tuple[slice, Tensor, Tensor]]:
         """In float64, a chunk at a time: which rows, their features, and [runs, outputs, rows]."""

@@ -19,6 +19,7 @@ from fedgd.models.linear import Linear
 from fedgd.models.network.architectures import describe
 from fedgd.models.network.model import Network
 from fedgd.models.network.state import copied, forgetting
+from fedgd.models.vectors import Vectors
 
 # Opacus clips by c/(‖a‖ + 1e-6), which would shorten a gradient of length c and so bias a run
 # that is promised to be unbiased. In these units the 1e-6 is lost in rounding.
@@ -51,10 +52,10 @@ class _Clipper:
 
 
 class OpacusGradients(Gradients):
-    def __init__(self, records: Tensor) -> None:
+    def __init__(self, records: Tensor, bounds: list[float] | None = None) -> None:
         self.records = records
         """[runs, units, rows, size]"""
-        self.bounds: list[float] | None = None
+        self.bounds = bounds
 
     def record_norms(self) -> Tensor:
         norms: Tensor = torch.linalg.vector_norm(self.records, dim=3)
@@ -66,10 +67,10 @@ class OpacusGradients(Gradients):
     def clip_records(self, bound: Tensor) -> None:
         self.bounds = bound.flatten().expand(len(self.records)).tolist()
 
-    def messages(self, weights: Tensor) -> Tensor:
+    def messages(self, weights: Tensor) -> Vectors:
         weights = weights.to(self.records).expand(self.records.shape[:3])
         if self.bounds is None:
-            return (weights[:, :, None] @ self.records)[:, :, 0]
+            return Vectors.of((weights[:, :, None] @ self.records)[:, :, 0])
         messages = self.records.new_zeros(*weights.shape[:2], self.records.shape[3])
         clipper = _Clipper(messages[0, 0])
         for run, bound in enumerate(self.bounds):
@@ -80,10 +81,12 @@ class OpacusGradients(Gradients):
                 for weight in own[own != 0].unique():
                     total = clipper.clipped_sum(records[own == weight], bound)
                     messages[run, unit] += weight * total
-        return messages
+        return Vectors.of(messages)
 
-    def total(self, weights: Tensor) -> Tensor:
-        return self.messages(weights).sum(1)
+    def add_to(self, target: Tensor, weights: Tensor) -> None:
+        """As one unit, so that Opacus is called once for each weight and not for each client."""
+        pooled = OpacusGradients(self.records.flatten(1, 2)[:, None], self.bounds)
+        pooled.messages(weights.flatten(1)[:, None]).add_to(target, None)
 
 
 def _is_custom(module: nn.Module) -> bool:
@@ -95,7 +98,7 @@ class OpacusBackend(Backend):
     """Stands in for a model's own `gradients`."""
 
     def __init__(self, model: Model) -> None:
-        self.model = model
+        self.model, self.size = model, model.size
         self.floats_per_row = model.floats_per_row + 3 * model.size
         self._loss: Callable[[Tensor, Tensor], Tensor]
         module: nn.Module
@@ -106,7 +109,7 @@ class OpacusBackend(Backend):
             self._loss = lambda scores, y: model.loss.value(scores.T, y[None])
         else:
             assert isinstance(model, Network)
-            module, self._loss = copied(model.survey.training.usual.module), model.loss
+            module, self._loss = copied(model.survey.training.module), model.loss
         for layer in module.modules():
             if getattr(layer, "inplace", False):  # Opacus's hooks forbid it.
                 vars(layer)["inplace"] = False
@@ -142,7 +145,7 @@ def check_opacus(model: Model) -> None:
     if not isinstance(model, Network):
         return
     w, x, y = model.survey.trial
-    module = copied(model.survey.training.usual.module)
+    module = copied(model.survey.training.module)
     parameters = [p for p in module.parameters() if p.requires_grad]
     nn.utils.vector_to_parameters(w, parameters)
     with model.running(0):
@@ -156,7 +159,8 @@ def check_opacus(model: Model) -> None:
     try:
         batch = Batch(x[None, :, None], y[None, :, None])
         got = OpacusBackend(model).gradients(w[None], batch).messages(w.new_ones(batch.y.shape))
-        problem = "" if (got[0] - want).norm() <= 1e-3 * want.norm() else "they come out wrong"
+        right = (got.dense()[0] - want).norm() <= 1e-3 * want.norm()
+        problem = "" if right else "they come out wrong"
     except Exception as error:
         problem = describe(error.__cause__ or error)
     if problem:

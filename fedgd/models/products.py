@@ -50,7 +50,7 @@ def _single(left: Tensor, right: Tensor) -> Tensor:
     """
     (rows, terms), columns, cores = left.shape, right.shape[1], torch.get_num_threads()
     narrow = columns < NARROW and rows > terms
-    if HAS_ONEDNN and left.dtype == torch.float32 and (PREFERS_ONEDNN or narrow):
+    if HAS_ONEDNN and left.dtype == torch.float32 and (narrow or (PREFERS_ONEDNN and rows > 1)):
         return onednn_product(left, right)
     if terms >= max(rows, columns, TERMS_FOR_A_CORE * cores) and terms % cores == 0:
         lefts, rights = left.view(rows, cores, -1).transpose(0, 1), right.view(cores, -1, columns)

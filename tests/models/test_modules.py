@@ -5,7 +5,16 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
-from zoo import Custom, assert_matches_autograd, head, network, plain_gradients, sample
+from zoo import (
+    Custom,
+    assert_matches_autograd,
+    clipped_total,
+    head,
+    network,
+    plain_gradients,
+    sample,
+    total,
+)
 
 from fedgd.data.federation import Rows
 from fedgd.errors import InputError
@@ -152,15 +161,6 @@ def test_gradients_match_plain_autograd(name, monkeypatch):
     model.module(model.start())
 
 
-@pytest.mark.parametrize("name", ["cnn on small images", "flattened by view", "residual in place"])
-def test_large_batches_of_images_skip_the_patches_and_give_the_same(name, monkeypatch):
-    monkeypatch.setattr("fedgd.models.network.survey._CACHED_PATCHES", 0)
-    monkeypatch.setattr("fedgd.models.network.kernels.LARGE", 0)
-    model, module = network(MODULES[name][0], IMAGE)
-    assert model.survey.training.taking(2) is not model.survey.training.usual
-    assert_matches_autograd(model, module, IMAGE)
-
-
 @pytest.mark.parametrize("name", ["mlp", "cnn on small images", "PReLU", "branch on the data"])
 @pytest.mark.parametrize("poison", [np.nan, np.inf, 1e300])
 def test_a_gradient_that_is_not_finite_never_passes_the_clip(name, poison):
@@ -174,15 +174,15 @@ def test_a_gradient_that_is_not_finite_never_passes_the_clip(name, poison):
     def by_record(x, weights):
         gradients = model.gradients(w, model.batch(x, y))
         gradients.clip_records(bound[None])
-        return gradients.total(weights)
+        return total(gradients, weights, w)
 
     def by_client(x, weights):
-        return model.gradients(w, model.batch(x, y)).clipped_total(weights, bound, shares)
+        return clipped_total(model.gradients(w, model.batch(x, y)), weights, bound, shares, w)
 
-    for total, erased in ((by_record, (0, 1)), (by_client, (0,))):
+    for summed, erased in ((by_record, (0, 1)), (by_client, (0,))):
         without = weights.clone()
         without[:, *erased] = 0
-        assert ((total(bad, weights) - total(x, without)).norm(dim=1) <= 1 + 1e-9).all()
+        assert ((summed(bad, weights) - summed(x, without)).norm(dim=1) <= 1 + 1e-9).all()
 
 
 def aliased():
@@ -290,9 +290,9 @@ def test_batch_norm_without_privacy_sees_a_clients_own_rows_and_no_padding():
     loss = F.cross_entropy(module(x[0, 1, :2]), y[0, 1, :2], reduction="none") @ weights[0, 1, :2]
     want = nn.utils.parameters_to_vector(torch.autograd.grad(loss, list(module.parameters())))
     gradients = model.gradients(w, model.batch(x, y))
-    torch.testing.assert_close(gradients.messages(weights)[0, 1], want)
+    torch.testing.assert_close(gradients.messages(weights).dense()[0, 1], want)
     weights[0, 0] = 0
-    torch.testing.assert_close(gradients.total(weights)[0], want)
+    torch.testing.assert_close(total(gradients, weights, w)[0], want)
 
 
 @pytest.mark.parametrize(
@@ -318,7 +318,7 @@ def test_a_private_models_failure_does_not_quote_the_record():
     model, _ = network(tied, TEXT)
     w, x, y, weights = sample(model, TEXT, tokens=3)
     with pytest.raises(InputError, match="failed on the data's rows") as failure:
-        model.gradients(w, model.batch(x + 4710, y)).total(weights)
+        total(model.gradients(w, model.batch(x + 4710, y)), weights, w)
     assert "471" not in str(failure.value)
 
 
@@ -327,7 +327,7 @@ def test_dropout_follows_each_records_seed_and_gives_that_masks_gradient():
     w, x, y, _ = sample(model, ROW, runs=1, sizes=(1,) * 4)
     seeds = torch.tensor([11, -5, 2**62, 7]).view(1, 4, 1)
     weights, state = torch.ones(1, 4, 1), torch.get_rng_state()
-    got = model.gradients(w, model.batch(x, y), seeds).messages(weights)
+    got = model.gradients(w, model.batch(x, y), seeds).messages(weights).dense()
     assert torch.equal(state, torch.get_rng_state())
     for unit, mask in enumerate(masks(seeds, 1, (9,), 0.4, w.dtype)[0]):
         module[1] = Custom(lambda m, h, mask=mask: h * mask)
@@ -348,7 +348,7 @@ def test_other_draws_follow_the_seed_and_leave_torchs_generator_alone():
     w, x, y, weights = sample(model, ROW)
     state = torch.get_rng_state()
     same, again, other = (
-        model.gradients(w, model.batch(x, y), torch.full(y.shape, seed)).total(weights)
+        total(model.gradients(w, model.batch(x, y), torch.full(y.shape, seed)), weights, w)
         for seed in (1, 1, 2)
     )
     assert torch.equal(same, again)

@@ -136,7 +136,8 @@ def test_opacus_leaves_a_gradient_of_the_clips_length_whole_and_stops_nan():
     gradients = OpacusGradients(records.view(1, 5, 1, 2))
     gradients.clip_records(torch.full((1, 1, 1), 5e-4))
     want = torch.tensor([[3e-4, 4e-4], [0, 0], [0, 0], [0, 0], [3e-4, 4e-4]])
-    torch.testing.assert_close(gradients.messages(torch.ones(1, 5, 1))[0], want, rtol=1e-6, atol=0)
+    messages = gradients.messages(torch.ones(1, 5, 1)).dense()
+    torch.testing.assert_close(messages[0], want, rtol=1e-6, atol=0)
 
 
 @pytest.mark.parametrize(

@@ -6,9 +6,11 @@ import torch.nn.functional as F
 from torch import nn
 
 from fedgd.data.federation import Facts
+from fedgd.hosted import Clip
 from fedgd.models.network.dropout import seeded
 from fedgd.models.network.model import Network
 from fedgd.models.network.state import copied
+from fedgd.summing import Sum
 
 CPU = torch.device("cpu")
 CLASSES = 3
@@ -53,6 +55,18 @@ def sample(model, shape, runs=2, sizes=(3, 1, 2), shared=False, seed=0, tokens=N
     return map(torch.from_numpy, (w, x, rng.integers(CLASSES, size=layout), weights))
 
 
+def total(gradients, weights, like):
+    found = torch.zeros_like(like)
+    gradients.add_to(found, weights)
+    return found
+
+
+def clipped_total(gradients, weights, bound, shares, like):
+    into = Sum(torch.zeros_like(like), shares, Clip(bound), ())
+    into.add_rows([(gradients, weights)], slice(None))
+    return into.total
+
+
 def clipped(vectors, bound):
     return vectors * (bound / vectors.norm(dim=-1, keepdim=True)).clamp(max=1)
 
@@ -67,19 +81,19 @@ def assert_matches_autograd(model, module, shape, loss=F.cross_entropy, **layout
         torch.testing.assert_close(got, want, rtol=1e-8, atol=1e-7 * float(records.abs().max()))
 
     check(model.gradients(w, batch).record_norms(), records.norm(dim=3))
-    check(model.gradients(w, batch).messages(weights), messages)
-    check(model.gradients(w, batch).total(weights), messages.sum(1))
+    check(model.gradients(w, batch).messages(weights).dense(), messages)
+    check(total(model.gradients(w, batch), weights, w), messages.sum(1))
 
     bound = records.norm(dim=3).median().clamp(min=1e-3)
     gradients = model.gradients(w, batch)
     gradients.clip_records(bound.view(1, 1, 1))
     want = (clipped(records, bound) * weights[..., None]).sum(2)
-    check(gradients.messages(weights), want)
-    check(gradients.total(weights), want.sum(1))
+    check(gradients.messages(weights).dense(), want)
+    check(total(gradients, weights, w), want.sum(1))
 
     bound = messages.norm(dim=2).median().clamp(min=1e-3)
     shares = torch.linspace(1, 2, y.shape[1], dtype=w.dtype)[None]
-    got = model.gradients(w, batch).clipped_total(weights, bound.view(1, 1), shares)
+    got = clipped_total(model.gradients(w, batch), weights, bound.view(1, 1), shares, w)
     check(got, (clipped(messages, bound) * shares[..., None]).sum(1))
 
 

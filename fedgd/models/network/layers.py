@@ -17,7 +17,7 @@ from fedgd.models.network.sites import Layer, Site, multiply, step
 
 def _linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Layer | None:
     def apply(x: Tensor, site: Site) -> Tensor:
-        result = multiply(x.reshape(len(x), -1, x.shape[-1]), site.weight, site, lambda f: f)
+        result = multiply(x.reshape(len(x), -1, x.shape[-1]), site.part, site, lambda f: f)
         return result.view(*x.shape[:-1], -1)
 
     return Layer(input, weight, bias, apply) if weight.ndim == 2 else None
@@ -42,9 +42,7 @@ def _embedding(
                 g = g.masked_fill(index == padding_idx % rows, 0)
             site.keep((Lookups(site.by_owner(index)[..., 0], site.by_owner(g), rows), None))
 
-        result = step(
-            x, site, lambda: site.weight.gather(1, index.expand(-1, -1, width)), backward
-        )
+        result = step(x, site, lambda: site.weight.gather(1, index.expand(-1, -1, width)), backward)
         return result.view(*x.shape, width)
 
     return (

@@ -1,6 +1,6 @@
 """Any torch module with any loss, as a Model."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from functools import lru_cache
@@ -14,38 +14,41 @@ from torch import Tensor, nn
 from fedgd.data.federation import Facts, Rows
 from fedgd.errors import InputError
 from fedgd.models.base import Batch, Evaluation, Gradients, Model
+from fedgd.models.copies import Parts
 from fedgd.models.forms import Form, Outer
 from fedgd.models.internals import was_written
 from fedgd.models.network.architectures import describe
 from fedgd.models.network.dropout import seeded
 from fedgd.models.network.gradients import NetworkGradients
 from fedgd.models.network.parameters import Layout
-from fedgd.models.network.passes import Work
+from fedgd.models.network.passes import Batched, Work
 from fedgd.models.network.state import copied
 from fedgd.models.network.statistics import drop_running_statistics, keep_running_statistics
 from fedgd.models.network.survey import survey
+from fedgd.models.vectors import Places, Vectors
 
 EVALUATION_FLOATS = 1 << 23
 SAMPLE_BATCHES, SAMPLE_ROWS = 4, 128
 
 
 def _with_gram(form: Form, batch: Batch) -> Form:
-    """A layer whose inputs are the rows themselves, unit by unit, has their products ready."""
-    if batch.gram is None or not isinstance(form, Outer) or was_written(batch.x):
+    """A layer whose inputs are the rows themselves may have their products ready."""
+    x = batch.x
+    if not isinstance(form, Outer) or form.a.data_ptr() != x.data_ptr() or was_written(x):
         return form
-    rows = batch.x.reshape(*batch.y.shape, -1)
-    return replace(form, gram=batch.gram) if _same(form.a, rows) else form
-
-
-def _same(a: Tensor, b: Tensor) -> bool:
-    together = a.is_contiguous() and b.is_contiguous()
-    return together and a.data_ptr() == b.data_ptr() and a.shape == b.shape
+    if not (form.a.is_contiguous() and x.is_contiguous() and form.a.numel() == x.numel()):
+        return form
+    if batch.gram is not None and form.a.shape[:3] == x.shape[:3]:
+        return replace(form, gram=batch.gram)
+    if batch.norms is not None and form.a.shape[:3] == (len(x), x.shape[1] * x.shape[2], 1):
+        return replace(form, gram=batch.norms.square().view(len(x), -1, 1, 1))
+    return form
 
 
 class Network(Model):
     """Takes `module` over, so give it a copy. Draws from torch's generator while it is built."""
 
-    chunk_floats = 32 << 20
+    chunk_floats = 64 << 20
     flops_per_call = 150_000_000
 
     def __init__(
@@ -67,7 +70,7 @@ class Network(Model):
         self.loss, self.mixes_rows = self.survey.loss, self.survey.mixes_rows
         self.reads_grams = self.survey.reads_rows and not self.survey.changes_input
         self.floats_per_record = self.survey.floats_per_record
-        self.method = self.survey.training.usual.describe()
+        self.method = self.survey.training.describe()
         self.random = self.survey.random
         self.floats_per_row = self.survey.floats_per_row
         self.flops_per_row = self.survey.flops_per_row
@@ -82,7 +85,9 @@ class Network(Model):
             self._sample = [self._coded(torch.from_numpy(x.copy())).cpu() for x in batches]
 
     def batch(self, x: Tensor, y: Tensor) -> Batch:
-        return Batch(self._coded(x), y)
+        x = self._coded(x)
+        norms = torch.linalg.vector_norm(x.flatten(3), dim=3) if self.reads_grams else None
+        return Batch(x, y, norms)
 
     def _coded(self, x: Tensor) -> Tensor:
         coded = x.to(self._start.device, self.survey.takes)
@@ -92,9 +97,9 @@ class Network(Model):
             )
         return coded
 
-    def _work(self, w: Tensor, x: Tensor, seeds: Tensor | None = None) -> Work:
-        x = x.expand(len(w), *x.shape[1:])
-        return Work(w, x.clone() if self.survey.changes_input else x, seeds)
+    def _work(self, parts: Parts, x: Tensor, seeds: Tensor | None = None) -> Work:
+        x = x.expand(len(next(iter(parts.values()))), *x.shape[1:])
+        return Work(parts, x.clone() if self.survey.changes_input else x, seeds)
 
     @contextmanager
     def running(self, seed: int) -> Iterator[None]:
@@ -108,18 +113,29 @@ class Network(Model):
             hint = " Without [privacy] its text is shown too." if self._private else ""
             raise InputError(f"The model failed on the data's rows: {cause}.{hint}") from error
 
-    def gradients(self, w: Tensor, batch: Batch, seeds: Tensor | None = None) -> Gradients:
-        w = w.to(self._start)
+    def places(self) -> Places:
+        return self.layout.slices
 
-        def backward(weights: Tensor, owners: int) -> dict[str, Form]:
-            work = self._work(w, batch.x.flatten(1, 2), None if seeds is None else seeds.flatten(1))
+    def matrices(self) -> Mapping[str, torch.Size]:
+        route = self.survey.training
+        names = route.matrices if isinstance(route, Batched) else ()
+        return {name: self.layout.shapes[name] for name in names}
+
+    def gradients(self, w: Tensor, batch: Batch, seeds: Tensor | None = None) -> Gradients:
+        return self.gradients_at(self.layout.cut(w.to(self._start)), batch, seeds)
+
+    def gradients_at(self, parts: Parts, batch: Batch, seeds: Tensor | None = None) -> Gradients:
+        def backward(weights: Tensor, owners: int) -> Vectors:
+            keys = None if seeds is None else seeds.flatten(1)
+            work = self._work(parts, batch.x.flatten(1, 2), keys)
             y = batch.y.flatten(1).expand_as(weights)
             with self.running(0 if seeds is None else int(seeds[0, 0, 0])):
-                route = self.survey.training.taking(weights.shape[1] // owners)
-                forms = route.gradients(work, y, weights, owners)[1]
-            return {name: _with_gram(form, batch) for name, form in forms.items()}
+                forms = self.survey.training.gradients(work, y, weights, owners)[1]
+            forms = {name: _with_gram(form, batch) for name, form in forms.items()}
+            return Vectors(forms, self.layout.slices, weights.new_zeros(len(weights), owners))
 
-        return NetworkGradients(backward, self.layout, w, batch.y.shape[1:], self.mixes_rows)
+        shape = (len(next(iter(parts.values()))), *batch.y.shape[1:])
+        return NetworkGradients(backward, self._start, shape, self.mixes_rows)
 
     def _chunks(self, w: NDArray[np.float64], x: NDArray[Any]) -> Iterator[tuple[int, slice, Work]]:
         """A run, some of the rows, and the work that they make."""
@@ -129,20 +145,21 @@ class Network(Model):
                 rows = slice(chunk * len(x) // count, (chunk + 1) * len(x) // count)
                 if self.mixes_rows:  # Rows may be sorted, and statistics need a fair sample.
                     rows = slice(chunk, None, count)
-                yield run, rows, self._work(one, self._coded(torch.from_numpy(x[rows]))[None])
+                given = self._coded(torch.from_numpy(x[rows]))[None]
+                yield run, rows, self._work(self.layout.cut(one), given)
 
     def evaluate(
         self, w: NDArray[np.float64], rows: Rows, weights: NDArray[np.float64], gradient: bool
     ) -> Evaluation:
         loss, total = np.zeros(len(w)), np.zeros(w.shape) if gradient else None
+        route = self.survey.evaluation
         for run, part, work in self._chunks(w, rows.x):
-            route = self.survey.evaluation.taking(work.x.shape[1])
-            y = torch.from_numpy(rows.y[part]).to(work.w.device)
+            y = torch.from_numpy(rows.y[part]).to(self._start.device)
             with self.running(0):
                 if total is None:
                     losses = self.loss(route.outputs(work)[0], y)
                 else:
-                    weight = torch.from_numpy(weights[part]).to(work.w)
+                    weight = torch.from_numpy(weights[part]).to(self._start)
                     losses, forms = route.gradients(work, y[None], weight[None], 1)
                     for name, form in forms.items():
                         total[run, self.layout.slices[name]] += (
@@ -154,10 +171,9 @@ class Network(Model):
     def _outputs(
         self, w: NDArray[np.float64], x: NDArray[Any]
     ) -> Iterator[tuple[int, slice, Tensor]]:
-        settled = self._sample is not None
+        settled, route = self._sample is not None, self.survey.evaluation
         module = lru_cache(1)(lambda run: self.module(w[run]).to(self._start.device))
         for run, part, work in self._chunks(w, x):
-            route = self.survey.evaluation.taking(work.x.shape[1])
             with self.running(0), torch.no_grad():
                 outputs = module(run)(work.x[0]) if settled else route.outputs(work)[0]
             yield run, part, outputs.reshape(len(outputs), -1)

@@ -1,6 +1,5 @@
 """Where a module's trained parameters lie in the flat vector w."""
 
-from collections.abc import Iterable
 from typing import cast
 
 import torch
@@ -21,6 +20,7 @@ class Layout:
         for name, parameter in trained.items():
             self.slices[name] = slice(self.size, self.size + parameter.numel())
             self.size += parameter.numel()
+        self._sizes = [p.numel() for p in trained.values()]
         self._names = {id(p): name for name, p in trained.items()}
         # Each place once: left to find shared parameters itself, functional_call does not
         # restore those of a layer that appears twice.
@@ -42,12 +42,16 @@ class Layout:
     def name_of(self, parameter: object) -> str | None:
         return self._names.get(id(parameter))
 
-    def split(self, w: Tensor, names: Iterable[str] | None = None) -> dict[str, Tensor]:
+    def cut(self, w: Tensor) -> dict[str, Tensor]:
+        """Views of `w[..., size]`, each as [..., entries]."""
+        return dict(zip(self.slices, w.split_with_sizes(self._sizes, -1), strict=True))
+
+    def shaped(self, name: str, part: Tensor) -> Tensor:
+        return part.view((*part.shape[:-1], *self.shapes[name]))
+
+    def split(self, w: Tensor) -> dict[str, Tensor]:
         """Views of `w[..., size]`, each as [..., *the parameter's shape]."""
-        return {
-            name: w[..., self.slices[name]].view((*w.shape[:-1], *self.shapes[name]))
-            for name in (self.slices if names is None else names)
-        }
+        return {name: self.shaped(name, part) for name, part in self.cut(w).items()}
 
     def flatten(self, module: torch.nn.Module) -> Tensor:
         return torch.cat([module.get_parameter(name).detach().flatten() for name in self.slices])

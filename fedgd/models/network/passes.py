@@ -18,6 +18,7 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.overrides import TorchFunctionMode, redispatch_function
 
+from fedgd.models.copies import Moved, Parts
 from fedgd.models.forms import Dense, Form, merge
 from fedgd.models.internals import for_all
 from fedgd.models.network.dropout import DROPOUTS, masks
@@ -33,12 +34,17 @@ Loss = Callable[[Tensor, Tensor], Tensor]
 
 @dataclass(frozen=True)
 class Work:
-    w: Tensor
-    """[runs, size]"""
+    parts: Parts
     x: Tensor
     """[runs, records, *shape]"""
     seeds: Tensor | None = None
     """[runs, records]: keys each record's dropout masks."""
+
+    def dense(self, name: str) -> Tensor:
+        """[runs, entries]"""
+        part = self.parts[name]
+        assert isinstance(part, Tensor)
+        return part
 
 
 @dataclass(frozen=True)
@@ -97,15 +103,15 @@ class _Dispatch(LayerMode):
     def __init__(self, route: "Batched", work: Work, owners: int, outer: tuple[int, ...]) -> None:
         super().__init__()
         self.layout, self.work, self.owners, self.outer = route.layout, work, owners, outer
-        self.values = route.layout.split(work.w, route.ruled)
-        self.anchor = work.w.new_empty(0).requires_grad_()
+        self.ruled = route.ruled
+        self.anchor = torch.empty(0, device=work.x.device, requires_grad=True)
         self.kept: dict[str, list[Form]] = defaultdict(list)
         self.dropouts = 0
 
     def call(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if func in RULES:
             layer = RULES[func](*args, **kwargs)
-            if layer is not None and self.layout.name_of(layer.weight) in self.values:
+            if layer is not None and self.layout.name_of(layer.weight) in self.ruled:
                 apply, site = layer.apply, self._site(layer)
                 return self._for_all(layer.x, lambda x: apply(x, site))
         elif func in DROPOUTS and self.work.seeds is not None:
@@ -126,10 +132,15 @@ class _Dispatch(LayerMode):
                 if name is not None and form is not None:
                     kept[name].append(form)
 
-        weight, bias = (self.values.get(name or "") for name in names)
-        if bias is None and layer.bias is not None:  # It is frozen.
-            bias = layer.bias.expand(len(self.work.w), *layer.bias.shape)
-        assert weight is not None
+        assert names[0] is not None
+        weight = self.work.parts[names[0]]
+        if not isinstance(weight, Moved):
+            weight = self.layout.shaped(names[0], weight)
+        bias = layer.bias
+        if names[1] is not None:
+            bias = self.layout.shaped(names[1], self.work.dense(names[1]))
+        elif bias is not None:  # It is frozen.
+            bias = bias.expand(len(self.work.x), *bias.shape)
         return Site(weight, bias, self.owners, self.anchor, keep)
 
     def _for_all(self, x: Tensor, function: Callable[[Tensor], Tensor]) -> Tensor:
@@ -168,6 +179,8 @@ def _listed(names: list[str], most: int = 8) -> str:
 class Batched(Pass):
     ruled: tuple[str, ...]
     """The parameters whose every use has a fast rule."""
+    matrices: tuple[str, ...] = ()
+    """Those of them that only linear layers use, as their weight."""
 
     def describe(self) -> str:
         ways: dict[str, dict[str, None]] = defaultdict(dict)
@@ -181,14 +194,12 @@ class Batched(Pass):
 
     def _forward(self, work: Work, owners: int) -> tuple[Tensor, _Dispatch, dict[str, Tensor]]:
         runs, records = work.x.shape[:2]
-        others = [name for name in self.layout.slices if name not in self.ruled]
         copies = {
-            name: value[:, None]
-            .clone()
-            .expand(-1, owners, *value.shape[1:])
-            .flatten(0, 1)
-            .requires_grad_()
-            for name, value in self.layout.split(work.w, others).items()
+            name: self.layout.shaped(
+                name, work.dense(name)[:, None].clone().expand(-1, owners, -1).flatten(0, 1)
+            ).requires_grad_()
+            for name in self.layout.slices
+            if name not in self.ruled
         }
         # The records of one owner share its copy, which takes a second vmap inside the first.
         nested = copies and owners < records
@@ -253,10 +264,14 @@ class Looped(Pass):
         with ChannelsLastMode():
             return self.layout.call(self.module, parameters | filters | buffers, x)
 
+    def _values(self, work: Work, run: int) -> dict[str, Tensor]:
+        return {name: self.layout.shaped(name, work.dense(name)[run]) for name in work.parts}
+
     @torch.no_grad()
     def outputs(self, work: Work) -> Tensor:
-        runs = zip(work.w, work.x, strict=True)
-        return torch.stack([self._call(self.layout.split(w), x.clone()) for w, x in runs])
+        return torch.stack(
+            [self._call(self._values(work, run), x.clone()) for run, x in enumerate(work.x)]
+        )
 
     @torch.enable_grad()
     def gradients(
@@ -264,9 +279,9 @@ class Looped(Pass):
     ) -> tuple[Tensor, dict[str, Form]]:
         runs, records = y.shape
         losses = weights.new_zeros(runs, records)
-        found = self.layout.split(work.w.new_zeros(runs, owners, self.layout.size))
+        found = self.layout.split(weights.new_zeros(runs, owners, self.layout.size))
         for run in range(runs):
-            leaves = {k: v.requires_grad_() for k, v in self.layout.split(work.w[run]).items()}
+            leaves = {k: v.requires_grad_() for k, v in self._values(work, run).items()}
             for owner, rows in enumerate(torch.arange(records, device=y.device).view(owners, -1)):
                 # Padding is left out, as it would change a BatchNorm's statistics.
                 rows = rows[weights[run, rows] != 0]

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fedgd.models.copies import Moved
 from fedgd.models.forms import Dense, Form, Outer
 from fedgd.models.products import product
 
@@ -18,20 +19,26 @@ Forms = tuple[Form, Form | None]
 class Site:
     """One use of a layer: its parameters for each run, and where its gradients go."""
 
-    weight: Tensor
-    """[runs, *shape]"""
+    part: Tensor | Moved
+    """The weight, as [runs, *shape]. Only a linear layer's may be in factors."""
     bias: Tensor | None
     owners: int
     anchor: Tensor
     """Requires a gradient, so that autograd goes back as far as the first layer."""
     keep: Callable[[Forms], None]
 
+    @property
+    def weight(self) -> Tensor:
+        assert isinstance(self.part, Tensor)
+        return self.part
+
     def by_owner(self, values: Tensor) -> Tensor:
         """[runs, owners, places, last axis]"""
         return values.reshape(len(values), self.owners, -1, values.shape[-1])
 
     def summed(self, values: Tensor) -> Form:
-        return Dense(Dense(self.by_owner(values).flatten(1, 2)).sums(None, self.owners))
+        places = self.by_owner(values)
+        return Dense(places.squeeze(2) if places.shape[2] == 1 else places.sum(2))
 
 
 @dataclass(frozen=True)
@@ -67,18 +74,22 @@ def step(
     return result
 
 
-def multiply(x: Tensor, matrix: Tensor, site: Site, wrap: Callable[[Form], Form]) -> Tensor:
+def _times(x: Tensor, matrix: Tensor | Moved) -> Tensor:
+    return matrix.after(x) if isinstance(matrix, Moved) else product(x, matrix)
+
+
+def multiply(x: Tensor, matrix: Tensor | Moved, site: Site, wrap: Callable[[Form], Form]) -> Tensor:
     """x[runs, places, inputs] times matrix[runs, outputs, inputs], plus the bias."""
     a = x.detach()
 
     def forward() -> Tensor:
-        result = product(a, matrix.mT).contiguous()
+        result = _times(a, matrix.mT).contiguous()
         return result if site.bias is None else result.add_(site.bias[:, None])
 
     def backward(g: Tensor, further: bool) -> Tensor | None:
         g = g.contiguous()
         weight = wrap(Outer(site.by_owner(a), site.by_owner(g)))
         site.keep((weight, None if site.bias is None else site.summed(g)))
-        return product(g, matrix) if further else None
+        return _times(g, matrix) if further else None
 
     return step(x, site, forward, backward)

@@ -22,28 +22,15 @@ from fedgd.models.network.parameters import Layout
 from fedgd.models.network.passes import Batched, LayerMode, Looped, Pass, Work
 from fedgd.models.network.state import copied
 from fedgd.models.network.statistics import refuse_mixing
+from fedgd.models.vectors import Vectors
 
 _ROWS = 4
-_CACHED_PATCHES = 1_200_000
-
-
-@dataclass(frozen=True)
-class Route:
-    usual: Pass
-    direct: Pass | None = None
-    """For owners with so many rows that their convolutions' patches would overflow the cache."""
-    patches_per_row: int = 0
-
-    def taking(self, rows: int) -> Pass:
-        """The faster pass for owners of this many rows."""
-        many = rows > 1 and rows * self.patches_per_row > _CACHED_PATCHES
-        return self.direct if many and self.direct else self.usual
 
 
 @dataclass(frozen=True)
 class Survey:
-    training: Route
-    evaluation: Route
+    training: Pass
+    evaluation: Pass
     """The same module in eval mode."""
     loss: RecordLoss
     trial: tuple[Tensor, Tensor, Tensor]
@@ -86,6 +73,8 @@ class _Census(LayerMode):
         self.stray: set[str] = set()
         self.multiplied: set[int] = set()
         """Where the inputs of trained linear layers lie."""
+        self.not_matrices: set[str] = set()
+        """The parameters that a rule uses as anything but a linear layer's weight."""
         self.floats = self.flops = self.patches = 0
 
     def call(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -103,7 +92,9 @@ class _Census(LayerMode):
             if self.layout.name_of(layer.weight) and own_bias:
                 self.layers.append(self._names(layer.weight, bias))
                 given = [layer.x]
-                if func is torch.nn.functional.linear:
+                linear = func is torch.nn.functional.linear
+                self.not_matrices |= self._names(bias, None if linear else layer.weight)
+                if linear:
                     self.multiplied.add(layer.x.data_ptr())
         if made:  # Asking a parameter for its shape is no use of it.
             self.stray |= self._names(*given)
@@ -189,12 +180,9 @@ def _close(got: Tensor, want: Tensor, tolerance: float) -> bool:
 
 
 def _total(route: Pass, work: Work, y: Tensor, owners: int) -> Tensor:
-    weights = torch.ones_like(y, dtype=work.w.dtype)
+    weights = torch.ones_like(y, dtype=work.dense(next(iter(work.parts))).dtype)
     forms = route.gradients(replace(work, x=work.x.clone()), y, weights, owners)[1]
-    total = torch.zeros_like(work.w)
-    for name, form in forms.items():
-        total[:, route.layout.slices[name]] = form.sums(None, 1)[:, 0]
-    return total
+    return Vectors(forms, route.layout.slices, weights.new_zeros(1, owners)).sums(None, 1)
 
 
 def _agrees(pair: Sequence[Pass], work: Work, y: Tensor, truth: Tensor | None, whole: bool) -> bool:
@@ -276,7 +264,7 @@ def survey(
         census.floats = census.flops = census.patches = 0
         layout.call(module, {}, given)
 
-    work = Work(w[None], x[None])
+    work = Work(layout.cut(w[None]), x[None])
     plain = (Looped(module, layout, loss), Looped(frozen, layout, loss))
     loss.batched = _agrees(plain, work, y, None, whole=True)
     try:
@@ -303,23 +291,14 @@ def survey(
             (pair for pair in pairs if _agrees(pair, work, y, repeatable, mixes_rows)), None
         )
 
-    batched = [partial(Batched, layout=layout, loss=loss, ruled=r) for r in (census.ruled(), ())]
+    fallback, ruled = partial(Batched, layout=layout, loss=loss, ruled=()), census.ruled()
+    matrices = tuple(name for name in ruled if name not in census.not_matrices)
+    batched = [] if mixes_rows else [partial(fallback, ruled=ruled, matrices=matrices), fallback]
     reason = "the model mixes a batch's rows" if mixes_rows else "torch.func cannot batch the model"
     looped = partial(Looped, layout=layout, loss=loss, reason=reason, least_rows=1 + bool(alone))
-    direct = first_right(partial(looped, channels_last=True)) if census.patches else None
-    usual = (
-        (None if mixes_rows else first_right(*batched))
-        or direct
-        or [looped(module), looped(frozen)]
-    )
-    # A loop has no seed for each record, and would leave a GPU idle.
-    routes = [
-        Route(usual[i], direct[i], census.patches // _ROWS)
-        if direct and not (random and i == 0) and not w.is_cuda
-        else Route(usual[i])
-        for i in range(2)
-    ]
-    ruled = usual[0].ruled if isinstance(usual[0], Batched) else ()
+    on_images = [partial(looped, channels_last=True)] if census.patches else []
+    routes = first_right(*batched, *on_images) or [looped(module), looped(frozen)]
+    ruled = routes[0].ruled if isinstance(routes[0], Batched) else ()
     unruled = layout.size - sum(layout.shapes[name].numel() for name in ruled)
     return Survey(
         training=routes[0],
