@@ -18,6 +18,10 @@ Floats = NDArray[Any]
 Ints = NDArray[Any]
 """Of int64."""
 
+_ZEROS = memoryview(bytes(1 << 16))
+_FRACTION, _TWO = (1 << 52) - 1, 1 << 62
+"""The bits of a float64's fraction, and those of the number 2."""
+
 Streams = Callable[..., "Stream"]
 """`Randomness.stream`, with the first part of the address filled in."""
 
@@ -46,17 +50,24 @@ class Stream:
 
     def words(self, count: int) -> Ints:
         """Uniform on all 64-bit integers."""
-        return np.frombuffer(self._cipher.update(bytes(8 * count)), "<i8")
+        found = np.empty(count + 2, "<i8")  # The cipher asks for a block to spare.
+        target = found.data.cast("B")
+        for first in range(0, 8 * count, len(_ZEROS)):
+            self._cipher.update_into(_ZEROS[: 8 * count - first], target[first:])
+        return found[:count]
 
     def seed(self) -> int:
         """A seed for a generator that need not be secret, such as a dropout layer's."""
         return int(self.words(1)[0]) % 2**63
 
     def signed(self, *shape: int) -> Floats:
-        """Uniform on (−1, 1), symmetric, with 52 bits: Gaussian tails then reach 8.2σ."""
-        odd = self.words(math.prod(shape)) >> 11
-        odd |= 1
-        return (odd * 2.0**-52).reshape(shape)
+        """Uniform on the odd multiples of 2⁻⁵¹ in (−1, 1): Gaussian tails then reach 8.1σ."""
+        bits = self.words(math.prod(shape))
+        bits &= _FRACTION
+        bits |= _TWO | 1
+        values = bits.view("<f8").reshape(shape)
+        values -= 3
+        return values
 
     def uniform(self, *shape: int) -> Floats:
         """Uniform on (0, 1)."""

@@ -116,11 +116,13 @@ class NoisyDescent(Strategy):
                 reasons[node] = "a malformed reply"
             except ValueError as problem:
                 reasons[node] = wire.printable(str(problem))
-        total = np.zeros_like(self.descent.w)
-        for node, clients in self._asked.items():  # a fixed order, so that rounding is too
-            if node in sums:
-                total += sums[node]
-            else:
+        # A fixed order, so that rounding is too.
+        parts = [sums[node] for node in self._asked if node in sums]
+        total = parts[0].astype(np.float64) if parts else np.zeros_like(self.descent.w)
+        for part in parts[1:]:
+            total += part
+        for node, clients in self._asked.items():
+            if node not in sums:
                 reason = reasons.get(node, "no reply in time")
                 self._note(Fault(server_round, clients, reason, lost=True))
         self.descent.step(total)

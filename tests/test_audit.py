@@ -1,7 +1,7 @@
 import pytest
 
 import fedgd
-from fedgd import auditing
+from fedgd import auditing, summing
 from fedgd.auditing.attack import epsilon_from, error_rate, tau_from
 from fedgd.models import base, linear
 from fedgd.randomness import Randomness, Stream
@@ -77,7 +77,8 @@ def test_noise_reused_across_rounds_is_caught(settings, monkeypatch):
 @pytest.mark.parametrize("settings", [{}, {"clients.batch": 8}, CLIENT | CENTRAL])
 def test_a_missing_clip_is_caught(settings, monkeypatch):
     monkeypatch.setattr(linear.LinearGradients, "clip_records", lambda self, bound: None)
-    monkeypatch.setattr(base, "clip_factors", lambda norms, bound: norms * 0 + 1)
+    for module in (base, summing):
+        monkeypatch.setattr(module, "clip_factors", lambda norms, bound: norms * 0 + 1)
     found = fedgd.audit(SCENARIO, settings)
     assert not found["passed"]
     assert found["epsilon_lower_bound"] > found["epsilon"]

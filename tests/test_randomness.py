@@ -29,6 +29,13 @@ def test_two_short_draws_equal_one_long_draw():
     np.testing.assert_allclose(joined, stream("x").normal(11).numpy(), rtol=1e-14)
 
 
+def test_a_long_draw_never_repeats_a_block():
+    pieces = stream("x")
+    words = stream("x").words(50_001)
+    assert (words == np.concatenate([pieces.words(20_000), pieces.words(30_001)])).all()
+    assert len(np.unique(words)) == len(words)
+
+
 def test_normal_draws_are_gaussian_into_the_tails():
     draws = stream("x").normal(2_000_000).numpy()
     assert stats.kstest(draws[:100_000], "norm").pvalue > 0.001

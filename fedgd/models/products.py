@@ -14,6 +14,8 @@ SMALL = 1 << 20
 """With fewer multiplications than this, arranging a product takes longer than it saves."""
 NARROW = 16
 """Fewer columns than this leave MKL's vector registers partly empty."""
+LONG = 1 << 13
+"""From this many narrow rows on, oneDNN gains more than its call costs."""
 
 
 def _onednn_is_faster() -> bool:
@@ -49,7 +51,7 @@ def _single(left: Tensor, right: Tensor) -> Tensor:
     Left to itself, MKL shares a product out in a way that moves the batch between their caches.
     """
     (rows, terms), columns, cores = left.shape, right.shape[1], torch.get_num_threads()
-    narrow = columns < NARROW and rows > terms
+    narrow = columns < NARROW and rows >= max(terms, LONG)
     if HAS_ONEDNN and left.dtype == torch.float32 and (narrow or (PREFERS_ONEDNN and rows > 1)):
         return onednn_product(left, right)
     if terms >= max(rows, columns, TERMS_FOR_A_CORE * cores) and terms % cores == 0:
@@ -57,7 +59,8 @@ def _single(left: Tensor, right: Tensor) -> Tensor:
         if 2 * NARROW <= rows <= columns / 4:
             return (rights.mT @ lefts.mT).sum(0).T
         return _stacked(lefts, rights).sum(0)
-    return torch.bmm(*by_core(left[None], right[None])).view(rows, columns)
+    arranged = _stacked if columns < NARROW else torch.bmm
+    return arranged(*by_core(left[None], right[None])).reshape(rows, columns)
 
 
 def by_core(left: Tensor, right: Tensor) -> tuple[Tensor, Tensor]:

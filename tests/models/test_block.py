@@ -11,6 +11,7 @@ from zoo import Custom
 
 from fedgd.block import Block
 from fedgd.cohorts import ABSENT
+from fedgd.models.copies import Moved
 from fedgd.randomness import Randomness
 from fedgd.scenario.files import load_scenario
 from fedgd.simulation import prepare
@@ -121,6 +122,34 @@ def test_the_answer_is_the_loops(model, way):
         everyone = np.tile(np.arange(len(SIZES)), (RUNS, 1))
         assert_close(each.answer(1, w, None), each.answer(1, w, everyone))
         assert not each.answer(1, w, np.full((RUNS, 1), ABSENT)).any()
+
+
+def wide():
+    twice = nn.Linear(90, 90)
+    layers = [nn.Linear(FEATURES, 90), nn.Tanh(), twice, nn.Tanh(), twice, nn.Linear(90, 3)]
+    return nn.Sequential(*layers)
+
+
+@pytest.mark.parametrize("steps", [2, 4])
+@pytest.mark.parametrize(("proximal", "l2"), [(0.0, 0.0), (0.7, 0.0), (0.7, 0.3)])
+def test_local_steps_kept_in_factors_give_the_loops_answer(steps, proximal, l2, monkeypatch):
+    """Five rows fit the factors twice, so four steps outgrow them midway."""
+    terms = LOCAL | {"local_steps": steps, "proximal": proximal}
+    tables = {"model": {"name": wide, "l2": l2}, "privacy": CLIENT | {"clip": 0.25}}
+    block, kept = block_of(scenario(clients=terms, **tables)), []
+    plus = Moved.plus
+    monkeypatch.setattr(Moved, "plus", lambda *given: kept.append(plus(*given)) or kept[-1])
+    w, members = points(block), np.array([[0, 5, 2], [2, ABSENT, ABSENT], [5, 0, ABSENT]])
+    assert_close(block.answer(1, w, members), looped(block, w, members))
+    assert sum(map(bool, kept)) == (0 if l2 else 4)
+
+
+def test_clients_that_finish_early_keep_their_factors():
+    made = scenario(model={"name": wide}, clients=EPOCHS | {"batch": 1, "local_epochs": 1})
+    block, dense = block_of(made), block_of(made)
+    dense.model.matrices = dict
+    w, members = points(block), np.array([[0, 3, 2], [2, ABSENT, ABSENT], [5, 0, ABSENT]])
+    assert_close(block.answer(1, w, members), dense.answer(1, w, members))
 
 
 def test_cached_products_of_a_clients_rows_give_the_same_norms():

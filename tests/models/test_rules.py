@@ -4,12 +4,15 @@ from functools import partial
 
 import pytest
 import torch
+import torch.nn.functional as F
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
 from zoo import CLASSES, Custom, assert_matches_autograd, head, network
 
+from fedgd.models import products
 from fedgd.models.forms import Outer
+from fedgd.models.network import kernels
 
 quick = settings(max_examples=20, derandomize=True, deadline=None, database=None)
 layouts = st.fixed_dictionaries(
@@ -61,6 +64,60 @@ def test_convolution(layout, axes, inputs, outputs, data):
         return head(kind(2, inputs, 1), layer, nn.Tanh(), shape=shape)
 
     check(build, shape, layout)
+
+
+@quick
+@given(layouts, st.integers(8, 10), st.integers(1, 5), st.booleans(), st.booleans(), st.data())
+def test_convolution_of_overlapping_windows(layout, inputs, outputs, bias, first, data):
+    """On enough channels, which torch's own convolution takes."""
+    size, dilation, padding = (
+        data.draw(st.tuples(*[st.integers(*span)] * 2)) for span in ((2, 3), (1, 2), (0, 2))
+    )
+    shape = (inputs, 5, 6)
+
+    def build():
+        before = [] if first else [nn.Conv2d(inputs, inputs, 1)]
+        layer = nn.Conv2d(inputs, outputs, size, 1, padding, dilation, bias=bias)
+        return head(*before, layer, nn.ReLU(inplace=True), shape=shape)
+
+    check(build, shape, layout)
+
+
+@settings(quick, max_examples=60)
+@given(
+    st.sampled_from([3, 16]),
+    st.tuples(st.integers(3, 6), st.integers(3, 6)),
+    st.sampled_from([(2,), (2, 1), (2, (2, 1)), ((2, 2), 2), (3, 2, 1), (2, 2, 0, 1, True)]),
+    st.sampled_from([torch.channels_last, torch.contiguous_format]),
+)
+def test_pooling_gives_ties_to_whom_torch_does(channels, sides, terms, order):
+    generator = torch.Generator().manual_seed(0)
+    x = torch.randint(3, (2, channels, *sides), generator=generator).float()
+    x = x.contiguous(memory_format=order).requires_grad_()
+    got = kernels.kernel(F.max_pool2d, (x, *terms), {}, copies=kernels.LARGE)(x)
+    want = F.max_pool2d(x, *terms)
+    g = torch.randn(want.shape, generator=generator)
+    assert torch.equal(got, want)
+    torch.testing.assert_close(*(torch.autograd.grad(y, x, g) for y in (got, want)))
+
+
+@pytest.mark.parametrize("onednn", [False, True])
+@pytest.mark.parametrize("cores", [1, 2, 3])
+def test_every_arrangement_of_a_product_gives_the_product(onednn, cores, monkeypatch):
+    monkeypatch.setattr(products, "PREFERS_ONEDNN", onednn)
+    monkeypatch.setattr(torch, "get_num_threads", lambda: cores)
+    generator = torch.Generator().manual_seed(0)
+
+    def layouts_of(rows, columns):
+        wide = torch.randn(1, rows, columns + 1, generator=generator)[..., 1:]
+        return wide, wide.contiguous(), wide.mT.contiguous().mT
+
+    shapes = [(9000, 20, 7), (600, 200, 10), (601, 64, 40), (32, 1536, 130), (10, 1537, 90)]
+    for rows, terms, columns in [*shapes, (40, 1536, 20), (1, 1200, 1000)]:
+        for left in layouts_of(rows, terms):
+            for right in layouts_of(terms, columns):
+                want = (left.double() @ right.double()).float()
+                torch.testing.assert_close(products.product(left, right), want, rtol=0, atol=1e-3)
 
 
 @quick

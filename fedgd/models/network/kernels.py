@@ -1,6 +1,6 @@
 """Faster ways to do what some of torch's functions without parameters do on a CPU."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -61,7 +61,7 @@ def _max_pool(
     return_indices: bool = False,
 ) -> Kernel | None:
     size, step, margin, gap = (
-        {value} if isinstance(value, int) else set(value)
+        set(value) if isinstance(value, Iterable) else {value}
         for value in (kernel_size, stride or kernel_size, padding, dilation)
     )
     plain = (size, margin, gap, ceil_mode) == ({2}, {0}, {1}, False)
