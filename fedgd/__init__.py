@@ -39,6 +39,8 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
+    if name == "__version__":
+        return import_module("importlib.metadata").version("fedgd")
     if name not in _HOMES:
         raise AttributeError(f"module 'fedgd' has no attribute {name!r}")
     return getattr(import_module(f"fedgd.{_HOMES[name]}"), name)

@@ -30,6 +30,10 @@ class Interrupted(KeyboardInterrupt):
     """Ctrl-C ended a run between two rounds, and what was done has been saved."""
 
 
+def count(amount: int, noun: str) -> str:
+    return f"{amount:,} {noun}{'' if amount == 1 else 's'}"
+
+
 def nearest(word: object, choices: Iterable[object]) -> str:
     """The choice that is spelled most like `word`, or "" when there is none."""
     matches = difflib.get_close_matches(str(word), [str(c) for c in choices], n=1, cutoff=0)

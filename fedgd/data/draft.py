@@ -14,7 +14,7 @@ from fedgd.data.inference import FEW_LEVELS, holds_numbers
 from fedgd.data.loading import federate, labelled
 from fedgd.data.sources import SPLITS, marked_test, read_source
 from fedgd.data.table import Table, Words
-from fedgd.errors import InputError
+from fedgd.errors import InputError, count
 from fedgd.scenario import Scenario
 from fedgd.scenario.built_in import built_in_name
 
@@ -78,7 +78,7 @@ def draft(scenario: Scenario) -> Draft:
     how = "dealt at random to" if source.owners is None else "held by"
     summary = (
         f"{len(federation.train):,} training rows of {math.prod(facts.shape):,} features,"
-        f" {how} {len(facts.clients):,} client(s), and {len(federation.test):,} test rows."
+        f" {how} {count(len(facts.clients), 'client')}, and {len(federation.test):,} test rows."
     )
     model = scenario.model
     if model.name is None:

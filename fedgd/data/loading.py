@@ -14,7 +14,7 @@ from fedgd.data.partition import client_names, deal, hold_out
 from fedgd.data.quadratic import quadratic
 from fedgd.data.sources import Source, read_source
 from fedgd.data.table import Indices, Mask, Words
-from fedgd.errors import InputError
+from fedgd.errors import InputError, count
 from fedgd.scenario import Scenario
 from fedgd.scenario.built_in import built_in_name
 
@@ -106,8 +106,8 @@ def labelled(scenario: Scenario, source: Source) -> tuple[Source, list[str]]:
     if (data.unlabelled or ("drop" if scenario.privacy is None else "refuse")) == "refuse":
         remedy = 'Fill it in, or drop such rows with data.unlabelled = "drop"'
         raise table.error(first, name, f"the target is missing. {remedy}")
-    note = f"Dropped {missing.sum():,} row(s) with no {name!r}; the first: {table.place(first)}."
-    return source.take(np.flatnonzero(~missing)), [note]
+    note = f"Dropped {count(missing.sum(), 'row')} with no {name!r}"
+    return source.take(np.flatnonzero(~missing)), [f"{note}; the first: {table.place(first)}."]
 
 
 def _clients(owners: Words, train: Mask | slice) -> tuple[tuple[str, ...], Indices]:
@@ -118,7 +118,7 @@ def _clients(owners: Words, train: Mask | slice) -> tuple[tuple[str, ...], Indic
 
 
 def _check_named_clients(scenario: Scenario, clients: tuple[str, ...]) -> None:
-    named = f"the data name {len(clients):,} client(s) with training rows ({listing(clients)})"
+    named = f"the data name {count(len(clients), 'client')} with training rows ({listing(clients)})"
     if scenario.clients.count not in (None, len(clients)):
         raise InputError(f"clients.count is {scenario.clients.count:,}, but {named}; leave it out")
     if scenario.clients.partition != "iid":

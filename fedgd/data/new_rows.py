@@ -8,7 +8,7 @@ from fedgd.data.readers import read_tables
 from fedgd.data.readers.arrays import MATRIX_COLUMN
 from fedgd.data.readers.header import POSITION, WidthError
 from fedgd.data.table import Table, stack
-from fedgd.errors import InputError
+from fedgd.errors import InputError, count
 from fedgd.scenario import Data
 
 
@@ -33,24 +33,24 @@ def read_new_rows(data: Data, coding: Coding) -> Table:
     reading = data.model_copy(update=layout)
     notes: tuple[str, ...] = ()
     try:
-        parts = read_tables(data.source, reading, "the new rows")
+        parts = read_tables(data.source, reading, "the new table")
     except WidthError:
         unlabelled = tuple(name for name in columns or () if name != coding.target.name)
         reading = reading.model_copy(update={"columns": unlabelled})
         notes = (
             f"With no header and one column fewer, the rows are read as {listing(unlabelled)}.",
         )
-        parts = read_tables(data.source, reading, "the new rows")
+        parts = read_tables(data.source, reading, "the new table")
     known = {*features, *marks, *data.roles}
     for part in parts:
         # A matrix's columns are named by position, so one more would shift them all.
         extra = [n for n in part.columns if MATRIX_COLUMN.fullmatch(n) and n not in known]
         if extra and "x0" in known:
-            raise InputError(f"the new rows have {len(extra)} more column(s) than the run's had")
+            raise InputError(f"the new rows have {count(len(extra), 'more column')} than the run's")
         for image in (f for f in coding.features if isinstance(f, Image) and f.range == (0, 255)):
             pixels = image.read(part)
             if pixels.dtype.kind == "f" and 0 < pixels.max() <= 1:
                 raise InputError("the run's images went from 0 to 255, and these from 0 to 1")
     shared = [name for name in marks if all(name in part.columns for part in parts)]
-    table = stack([part.keeping((*shared, *features)) for part in parts], "the new rows")
+    table = stack([part.keeping((*shared, *features)) for part in parts], "the new table")
     return replace(table, notes=table.notes + notes)

@@ -10,6 +10,7 @@ from fedgd.data.coding import Category, Classes, Coding, Feature, Number, match
 from fedgd.data.federation import Rows
 from fedgd.data.sources import NAMELESS, Source
 from fedgd.data.table import Table
+from fedgd.errors import count
 from fedgd.scenario import Scenario
 from fedgd.scenario.data import EVERY_COLUMN
 
@@ -21,8 +22,7 @@ def cell_notes(
     table: Table, columns: Iterable[Feature | Classes], ranged: Container[str]
 ) -> list[str]:
     """How many cells were filled or not known, and how many of the `ranged` columns' clamped."""
-    missing: dict[str, Any] = {}
-    clamped, unlisted = {}, {}
+    missing, clamped, unlisted = (dict[str, Any]() for _ in range(3))
     for feature in columns:
         name = feature.name
         if isinstance(feature, Number):
@@ -37,11 +37,12 @@ def cell_notes(
             missing[name] = int(counts[np.isnan(column.values)].sum())
             unlisted[name] = int(counts.sum()) - missing[name]
     return [
-        f"{sum(counts.values()):,} {what}, in {listing([k for k, n in counts.items() if n])}."
-        for what, counts in (
-            ("missing value(s) were filled", missing),
-            ("value(s) were clamped to their range", clamped),
-            ("value(s) of no known category count as missing", unlisted),
+        f"{verb} {count(sum(counts.values()), noun)}{rest},"
+        f" in {listing([name for name, cells in counts.items() if cells])}."
+        for verb, noun, rest, counts in (
+            ("Filled", "missing value", "", missing),
+            ("Clamped", "value", " to the range", clamped),
+            ("Took", "value", " of no known category for missing", unlisted),
         )
         if any(counts.values())
     ]

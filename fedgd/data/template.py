@@ -12,7 +12,8 @@ import tomli_w
 from fedgd.data.draft import Draft, draft
 from fedgd.errors import InputError
 from fedgd.scenario import Scenario
-from fedgd.scenario.files import load_scenario, plain
+from fedgd.scenario.data import plain
+from fedgd.scenario.files import load_scenario
 from fedgd.scenario.section import Section
 
 _WIDTH = 100
@@ -26,6 +27,7 @@ _PRIVACY = """
 # epsilon = 1.0
 # unit = "record"  # or "client"
 # trust = "local"  # each client adds its own noise; or "central"
+# clip = "unbiased"  # keeps the guarantee; "accurate" often gives a better model
 """
 
 

@@ -3,9 +3,10 @@
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
+import tomli_w
 from pydantic import Field, model_validator
 
-from fedgd.scenario.data import Data
+from fedgd.scenario.data import Data, plain
 from fedgd.scenario.deployment import Deployment
 from fedgd.scenario.noise import Noise, Privacy
 from fedgd.scenario.section import Count, Section, Whole
@@ -59,6 +60,10 @@ class Scenario(Section):
             case {"deployment": {"nodes": [_, *_]}, "data": {**data}} if "source" not in data:
                 return {**values, "data": {"source": "the nodes' own files", **data}}
         return values
+
+    def __str__(self) -> str:
+        """The keys that differ from their defaults, as TOML."""
+        return tomli_w.dumps(plain(self.model_dump(exclude_defaults=True)))
 
     def anchored(self, folder: Path) -> Self:
         tables = {key: value.anchored(folder) for key, value in self if isinstance(value, Section)}

@@ -32,6 +32,17 @@ class InMemory:
         return self
 
 
+def plain(value: Any) -> Any:
+    """As TOML can hold it. An object given from Python can only be named."""
+    if isinstance(value, Section | dict):
+        return {str(key): plain(item) for key, item in dict(value).items() if item is not None}
+    if isinstance(value, list | tuple):
+        return [plain(item) for item in value]
+    if isinstance(value, str | int | float):
+        return value
+    return str(value if isinstance(value, InMemory) else InMemory(value))
+
+
 def _origin(value: object) -> str | tuple[str, ...] | InMemory:
     if isinstance(value, str | os.PathLike):
         if not (path := os.fspath(value)).strip() or "\0" in path:
@@ -45,14 +56,10 @@ def _origin(value: object) -> str | tuple[str, ...] | InMemory:
     return value if isinstance(value, InMemory) else InMemory(value)
 
 
-def _saved(value: object) -> Any:
-    return str(value) if isinstance(value, InMemory) else value
-
-
 Origin = Annotated[
     str | tuple[str, ...] | InMemory,
     PlainValidator(_origin, json_schema_input_type=str | list[str]),
-    PlainSerializer(lambda value, info: _saved(value) if info.mode_is_json() else value),
+    PlainSerializer(lambda value, info: plain(value) if info.mode_is_json() else value),
 ]
 
 

@@ -15,7 +15,7 @@ from pydantic import ValidationError
 
 from fedgd.errors import InputError, nearest
 from fedgd.scenario import Scenario
-from fedgd.scenario.data import InMemory
+from fedgd.scenario.data import plain
 from fedgd.scenario.section import Section
 
 DEFAULT = "default"
@@ -86,18 +86,6 @@ def as_values(section: Section) -> dict[str, Any]:
 
 def to_toml(scenario: Scenario) -> str:
     return tomli_w.dumps(plain(scenario))
-
-
-def plain(value: Any) -> Any:
-    """As TOML can hold it. An object given from Python can only be named."""
-    if isinstance(value, Section | dict):
-        items = as_values(value) if isinstance(value, Section) else value
-        return {str(key): plain(item) for key, item in items.items()}
-    if isinstance(value, list | tuple):
-        return [plain(item) for item in value]
-    if isinstance(value, str | int | float):
-        return value
-    return str(value if isinstance(value, InMemory) else InMemory(value))
 
 
 def scenario_name(source: Source) -> str:

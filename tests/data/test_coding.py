@@ -41,9 +41,9 @@ def test_one_record_changes_nothing_public_and_no_other_row(tmp_path, partition,
 def test_without_privacy_the_same_record_is_reported(tmp_path):
     path = save(tmp_path / "t.csv", [HEADER, ["north", 1e300, "?", "mauve", "no"], *ROWS[1:]])
     assert load(path, **PUBLIC).notes == (
-        "1 missing value(s) were filled, in 'dose'.",
-        "1 value(s) were clamped to their range, in 'age'.",
-        "1 value(s) of no known category count as missing, in 'colour'.",
+        "Filled 1 missing value, in 'dose'.",
+        "Clamped 1 value to the range, in 'age'.",
+        "Took 1 value of no known category for missing, in 'colour'.",
     )
 
 
@@ -57,7 +57,7 @@ def test_without_privacy_the_same_record_is_reported(tmp_path):
         ({"ignore": ["dosee"]}, "the nearest is 'dose'"),
         ({"positive": ["yess"]}, "the nearest is 'yes'"),
         ({"categories": {"colour": ["red"], "outcome": ["no", "si"]}}, "not one of the labels"),
-        ({"clients": {"count": 5}}, "name 2 client(s)"),
+        ({"clients": {"count": 5}}, "name 2 clients"),
         ({"clients": {"partition": "shards"}}, "no rows to deal"),
     ],
 )
@@ -71,7 +71,7 @@ def test_a_row_without_a_target_is_dropped_aloud_but_not_in_private():
     table = columns([*ROWS, ["north", 30, 1.0, "red", "?"]])
     plain = load(table, **PUBLIC)
     assert len(plain.train) + len(plain.test) == 60
-    assert "Dropped 1 row(s) with no 'outcome'; the first: data.source, row 61." in plain.notes
+    assert "Dropped 1 row with no 'outcome'; the first: data.source, row 61." in plain.notes
     with pytest.raises(InputError, match=r"row 61.*data\.unlabelled"):
         load(table, privacy=PRIVATE, **PUBLIC)
     allowed = load(table, privacy=PRIVATE, unlabelled="drop", **PUBLIC)

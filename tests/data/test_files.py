@@ -52,6 +52,7 @@ SAME = {
     "trailing separator": CLEAN.replace("\n", ",\n"),
     "unnamed index": as_text([["", *HEADER], *([i, *row] for i, row in enumerate(ROWS))]),
     "header in capitals": LINES[0].upper() + "".join(LINES[1:]),
+    "names in single quotes": as_text([[f"'{name}'" for name in HEADER], *ROWS]),
     "typographic minus": CLEAN.replace("-", "−"),
     "labels with a full stop": CLEAN.replace("yes", "yes.", 5),
     **{
@@ -73,7 +74,7 @@ def test_a_small_file_is_coded_as_by_hand(tmp_path):
     assert ours.train.x == pytest.approx(np.array(expected))
     assert ours.train.y.tolist() == [0, 1, 0, 1]
     assert ours.facts.labels == ("no", "yes")
-    assert "2 missing value(s) were filled, in 'a', 'kind'." in ours.notes
+    assert "Filled 2 missing values, in 'a', 'kind'." in ours.notes
 
 
 @pytest.mark.parametrize("form", SAME)
@@ -170,9 +171,9 @@ MANY = patients(3000)
 REFUSED = {
     "empty": ("", "t.csv is empty"),
     "header only": (LINES[0], "t.csv has no rows"),
-    "cut off": (CLEAN[:-12], "row 61 has 3 field(s), but the table has 5"),
+    "cut off": (CLEAN[:-12], "row 61 has 3 fields, but the table has 5"),
     "cut label": (CLEAN + "north,1,2,red,ye", "row 62, column 'outcome': 'ye' is only the start"),
-    "long row": (CLEAN + "north,1,2,5,red,no\n", "row 62 has 6 field(s)"),
+    "long row": (CLEAN + "north,1,2,5,red,no\n", "row 62 has 6 fields"),
     "open quote": (as_text(with_cell(9, "outcome", "@")).replace("@", '"no'), "row 9: a quotation"),
     "word": ("Title\n\n" + as_text(with_cell(9, "age", "old")), "row 11, column 'age': 'old'"),
     "late word": (with_cell(2900, "age", "old", MANY), "row 2900, column 'age': 'old' is not"),

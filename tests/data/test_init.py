@@ -86,6 +86,7 @@ def test_serial_numbers_are_ids_but_prices_and_ages_are_not(values, is_id):
     drafted = init(table, "y")
     assert drafted.data.ignore == (("a",) if is_id else ())
     assert drafted.model.name == "least-squares"
+    assert tomllib.loads(str(drafted))["data"]["ranges"]["b"] == [0, 1]
 
 
 @pytest.mark.slow

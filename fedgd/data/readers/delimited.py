@@ -22,7 +22,7 @@ from fedgd.data.cells import AMBIGUOUS, MISSING, Notation, fold, notation, spell
 from fedgd.data.readers.database import Database, connect, fetch, fetch_words, literal, only
 from fedgd.data.readers.header import HEAD_ROWS, Header, common_width, find_header, names_in
 from fedgd.data.table import Column, Table, unreadable
-from fedgd.errors import InputError
+from fedgd.errors import InputError, count
 from fedgd.scenario import Data
 
 _SEPARATORS = "\t;,|"
@@ -73,7 +73,7 @@ def _read(path: Path, data: Data) -> Table:
             if len(row) == len(header.names):
                 raise InputError(f"{path.name}, row {line} has extra spaces between its fields")
             raise InputError(
-                f"{path.name}, row {line} has {len(row)} field(s), but the table has"
+                f"{path.name}, row {line} has {count(len(row), 'field')}, but the table has"
                 f" {len(header.names)}. Is the file cut off, or a {separator!r} out of place?"
             )
         text = sorted(set(read) - set(numeric))
@@ -82,7 +82,7 @@ def _read(path: Path, data: Data) -> Table:
     notes = header.notes
     # Answers for new rows go by position, so a row that gets none must be mentioned.
     if data.target is None and len(records) and (gaps := int(np.ptp(records)) + 1 - len(records)):
-        notes += (f"{path.name}: skipped {gaps} row(s) whose cells are all empty.",)
+        notes += (f"{path.name}: skipped {count(gaps, 'row')} whose cells are all empty.",)
     unread = np.broadcast_to(np.nan, len(records))  # an ignored column is only looked for
     columns = {name: found.get(i, unread) for i, name in enumerate(header.names) if name}
 
@@ -148,10 +148,10 @@ def _record(path: Path, separator: str, index: int) -> tuple[int, list[str]]:
 def _head(path: Path, data: Data) -> tuple[str, list[list[str]]]:
     """The separator under which the first rows name the scenario's columns, and those rows."""
 
-    def rows(separator: str, count: int) -> list[list[str]]:
+    def rows(separator: str, most: int) -> list[list[str]]:
         head, size = [], 0
         with closing(_records(path, separator)) as records:
-            for _, row in islice(records, count):
+            for _, row in islice(records, most):
                 head.append([spell(cell) for cell in row])
                 size += len(row) + sum(map(len, row))
                 if size > _HEAD_CHARACTERS and len(head) >= _MIN_HEAD_ROWS:
@@ -236,5 +236,5 @@ def _check_quotes(
                 ]:
                     raise InputError(
                         f"{path.name}, row {line}: a quotation mark swallows the next"
-                        f" {len(others)} row(s). Delete it, or write it twice in a quoted cell"
+                        f" {count(len(others), 'row')}. Delete it, or double it in a quoted cell"
                     )

@@ -1,5 +1,6 @@
 """Where a file's rows begin, and what its columns are called."""
 
+import difflib
 import math
 import re
 from collections import Counter
@@ -9,7 +10,7 @@ from itertools import pairwise
 from statistics import median
 
 from fedgd.data.cells import POINT, fold
-from fedgd.errors import InputError, nearest
+from fedgd.errors import InputError, count, nearest
 from fedgd.scenario import Data
 
 HEAD_ROWS = 1000
@@ -63,21 +64,23 @@ def find_header(file: str, head: Sequence[Sequence[str]], data: Data) -> Header:
 
     width = common_width(head)
     # With no header, only a lone cell above a wider table is taken for a title.
-    start = next(i for i, count in enumerate(filled) if count > (fullest > 2))
+    start = next(i for i, cells in enumerate(filled) if cells > (fullest > 2))
     if data.columns is not None:
-        count = len(data.columns)
-        if count > width or any(any(row[count:]) for row in head[start:] if len(row) == width):
-            raise WidthError(f"{file} has {width} columns, but data.columns names {count}")
-        names = (*data.columns, *[""] * (width - count))
+        given = len(data.columns)
+        if given > width or any(any(row[given:]) for row in head[start:] if len(row) == width):
+            raise WidthError(f"{file} has {width} columns, but data.columns names {given}")
+        names = (*data.columns, *[""] * (width - given))
     elif any(POSITION.fullmatch(name) for name in data.named):
         names = tuple(f"column{i + 1}" for i in range(width))
     else:
         wanted, row = next(iter(data.named), ""), head[filled.index(fullest)]
-        raise InputError(
-            f"{file} has no column {wanted!r}; the nearest is {nearest(wanted, row)[:60]!r}."
-            " If the file has no header, name its columns in data.columns, or call them"
+        problem = f"{file} has no column {wanted!r}; the nearest is {nearest(wanted, row)[:60]!r}"
+        remedy = (
+            ". If the file has no header, name its columns in data.columns, or call them"
             f" column1 to column{width}"
         )
+        is_near = difflib.get_close_matches(wanted, row, cutoff=0.8)
+        raise InputError(problem if is_near else problem + remedy)
     return Header(names, start, _notes(file, head[:start], ()))
 
 
@@ -93,16 +96,17 @@ def _is_header(row: Sequence[str], data: Data) -> bool:
 
 
 def _checked(file: str, row: Sequence[str]) -> tuple[str, ...]:
-    for name, count in Counter(filter(None, row)).items():
-        if count > 1:
-            raise InputError(f"{file} has {count} columns called {name!r}; rename all but one")
+    row = [re.sub(r"^'(.+)'$", r"\1", name) for name in row]
+    for name, uses in Counter(filter(None, row)).items():
+        if uses > 1:
+            raise InputError(f"{file} has {uses} columns called {name!r}; rename all but one")
     return tuple(row)
 
 
 def _notes(file: str, above: Sequence[Sequence[str]], header: Sequence[str]) -> tuple[str, ...]:
     notes = []
     if titles := sum(map(any, above)):
-        notes.append(f"{file}: skipped {titles} row(s) of title above the table.")
+        notes.append(f"{file}: skipped {count(titles, 'row')} of title above the table.")
     if unnamed := [str(i + 1) for i, name in enumerate(header) if not name and any(header[i:])]:
         notes.append(f"{file}: left out column {', '.join(unnamed)}, which has no name.")
     return tuple(notes)
