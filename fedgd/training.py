@@ -28,6 +28,8 @@ from fedgd.server import Fault, NoisyDescent, server_app
 from fedgd.stack import Stack
 
 CHECKPOINT_SECONDS = 1.0
+CHECKPOINT_SHARE = 0.05
+"""The most of the time that checkpoints may take."""
 WARM_UP = 3
 
 
@@ -109,8 +111,7 @@ class Training:
         if notes["code"] != self._code:
             raise InputError(f"cannot resume {path}: the model's file has changed since it began")
         # An earlier stop's results would understate ε, were this run killed before its own.
-        for name in (folder.SUMMARY, folder.REPORT, folder.HISTORY):
-            (path / name).unlink(missing_ok=True)
+        folder.remove(path, *folder.RESULTS)
         self.descent.restore(parts["descent"])
         self.trace.restore(parts["trace"])
         self.seconds = parts["training"]["seconds"]
@@ -122,8 +123,8 @@ class Training:
 
     def _after_round(self) -> bool:
         descent, round = self.descent, self.descent.round
-        if self._simulated and self.strategy.faults:
-            raise simulated_failure(descent, self.strategy.faults[0])
+        if self._simulated:
+            refuse_faults(self.strategy)
         seen = self.trace.see(round, descent.w)
         now = time.perf_counter()
         self.seconds[round - 1] = now - self._clock
@@ -151,10 +152,8 @@ class Training:
         checkpoint.save(
             self.path, parts, {"data": self._fingerprint, "code": self._code, "faults": faults}
         )
-        ended = time.perf_counter()
         # In a deployment a crash costs real budget for each round since the checkpoint.
-        least = CHECKPOINT_SECONDS if self._simulated else 0
-        self._next_checkpoint = ended + max(least, 20 * (ended - started))
+        self._next_checkpoint = next_checkpoint(started, urgent=not self._simulated)
 
     @contextlib.contextmanager
     def _deferring_interrupts(self) -> Iterator[None]:
@@ -167,7 +166,7 @@ class Training:
             self._interrupted = True
             signal.signal(signal.SIGINT, previous)
 
-        previous = signal.signal(signal.SIGINT, note)
+        previous = signal.signal(signal.SIGINT, note) or signal.SIG_DFL  # None if it was set in C.
         try:
             yield
         finally:
@@ -176,8 +175,7 @@ class Training:
     def _finish(self, failure: BaseException | None) -> Result:
         if self.path and isinstance(failure, InputError) and not self.descent.released:
             # Nothing happened, so the folder is left free for the corrected scenario.
-            for name in (folder.CHECKPOINT, folder.LEDGER, folder.SCENARIO):
-                (self.path / name).unlink(missing_ok=True)
+            folder.remove(self.path, folder.CHECKPOINT, folder.LEDGER, folder.SCENARIO)
             raise failure
         outcome = Outcome(self.descent, 0, self.trace, self.strategy.faults, self.strategy.missed)
         summary = outcome.summary(probe=failure is None)
@@ -192,18 +190,24 @@ class Training:
             result.save(self.path)
             # In a deployment, one node's false reply can be what made the run diverge.
             if failure is None or (self._simulated and isinstance(failure, DivergenceError)):
-                (self.path / folder.CHECKPOINT).unlink()
-                (self.path / folder.LEDGER).unlink(missing_ok=True)
+                folder.remove(self.path, folder.CHECKPOINT, folder.LEDGER)
         if failure:
             raise failure
         return result
 
 
-def simulated_failure(descent: Descent, fault: Fault) -> FedgdError:
+def next_checkpoint(started: float, urgent: bool = False) -> float:
+    """When the next one is due, if the one that has just been written was started then."""
+    now = time.perf_counter()
+    return now + max(0 if urgent else CHECKPOINT_SECONDS, (now - started) / CHECKPOINT_SHARE)
+
+
+def refuse_faults(strategy: NoisyDescent) -> None:
     """No simulated client is meant to fail."""
-    if "not finite" in fault.reason:
-        return descent.divergence(fault.round)
-    return FedgdError(f"in round {fault.round} a simulated node gave {fault.reason}")
+    for fault in strategy.faults:
+        if "not finite" in fault.reason:
+            raise strategy.descent.divergence(fault.round)
+        raise FedgdError(f"in round {fault.round} a simulated node gave {fault.reason}")
 
 
 def steady_seconds(seconds: np.ndarray) -> float | None:

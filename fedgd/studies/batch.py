@@ -20,10 +20,8 @@ from fedgd.randomness import Randomness
 from fedgd.server import NoisyDescent, server_app
 from fedgd.simulation import local_grid
 from fedgd.stack import Stack, stackable
-from fedgd.training import CHECKPOINT_SECONDS, simulated_failure
+from fedgd.training import next_checkpoint, refuse_faults
 
-CHECKPOINT_SHARE = 0.05
-"""The most of the time that checkpoints may take."""
 Plans = Mapping[int, Plan]
 """By the number of their setting."""
 
@@ -33,8 +31,7 @@ def descend(descent: Descent, federation: Federation, after_round: Callable[[], 
     strategy = NoisyDescent(descent)
 
     def go_on() -> bool:
-        if strategy.faults:
-            raise simulated_failure(descent, strategy.faults[0])
+        refuse_faults(strategy)
         after_round()
         return True
 
@@ -86,7 +83,7 @@ class Batcher:
         traces = [Trace(plan, self.federation) for plan in stack.plans]
         parts: dict[str, Descent | Trace] = {"descent": descent}
         parts |= {f"trace {number}": trace for number, trace in zip(plans, traces, strict=True)}
-        due = time.perf_counter() + CHECKPOINT_SECONDS if self.path else math.inf
+        due = next_checkpoint(time.perf_counter()) if self.path else math.inf
 
         def see() -> None:
             nonlocal due
@@ -95,8 +92,7 @@ class Batcher:
             if self.path and (started := time.perf_counter()) > due:
                 states = {name: part.state() for name, part in parts.items()}
                 checkpoint.save(self.path, states, {"data": self.data})
-                ended = time.perf_counter()
-                due = ended + max(CHECKPOINT_SECONDS, (ended - started) / CHECKPOINT_SHARE)
+                due = next_checkpoint(started)
             self.on_round(len(plans) * descent.round / stack.first.rounds)
 
         if saved.keys() == parts.keys() and notes["data"] == self.data:
