@@ -236,7 +236,6 @@ def stop_at(limit, told):
 @pytest.mark.usefixtures("without_figures")
 def test_a_sweep_resumes_inside_the_batch_where_it_stopped(tmp_path, monkeypatch):
     monkeypatch.setattr(batch, "next_checkpoint", lambda started: 0)
-    monkeypatch.setattr(batch, "CHECKPOINT_SHARE", 1e9)
     over, told = {"clients.count": [2, 3], "noise.scale": [0.1, 0.3]}, []
     with pytest.raises(KeyboardInterrupt):
         fedgd.sweep(BOWL, over, out=tmp_path, on_progress=stop_at(3, []))
