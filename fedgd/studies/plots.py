@@ -100,7 +100,7 @@ def frontier(study: Study, path: Path) -> Picture:
     lines = study.lines[:MAX_LINES]
 
     def draw(plots: list[Axes]) -> Legend:
-        legend: Legend = [(line.name or "measured", look(i)) for i, line in enumerate(lines)]
+        legend: Legend = [(line.name or "final model", look(i)) for i, line in enumerate(lines)]
         extras: dict[str, dict[str, Any]] = {}
         for plot, score in zip(plots, scores, strict=True):
             for index, line in enumerate(lines):
