@@ -23,6 +23,7 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 import fedgd
+from fedgd.allocator import keep_freed_memory
 from fedgd.models.network.architectures import cnn, mlp
 
 GREY, COLOUR, SERIES, CLASSES = (1, 28, 28), (3, 32, 32), (1, 28, 28), 10
@@ -80,12 +81,13 @@ TASKS = {
 }
 
 
-def keep_freed_memory():
-    """A courtesy to the baselines: page faults would cost Opacus up to four times."""
+def allocate_for(method):
+    """The baselines keep all freed memory, as page faults would cost Opacus up to four times."""
     if platform.libc_ver()[0] == "glibc":
-        trim_threshold, mmap_max = -1, -4
-        ctypes.CDLL(None).mallopt(mmap_max, 0)
-        ctypes.CDLL(None).mallopt(trim_threshold, 2**31 - 1)
+        trim_threshold, mmap_max, mallopt = -1, -4, ctypes.CDLL(None).mallopt
+        mallopt(mmap_max, 65536 if method == "fedgd" else 0)
+        mallopt(trim_threshold, 2**31 - 1)
+        keep_freed_memory.cache_clear()  # A run then makes its own settings, as it would alone.
 
 
 def median_round(clock):
@@ -186,6 +188,7 @@ def compare(task, name):
     best = {}
     for _ in range(TURNS):
         for method, measure in list(methods.items()):
+            allocate_for(method)
             try:
                 best[method] = min(best.get(method, np.inf), measure())
             except Exception as error:
@@ -204,7 +207,6 @@ def compare(task, name):
 
 def main():
     warnings.simplefilter("ignore")
-    keep_freed_memory()
     print("| task | model | fedgd | fastest other | its time | ratio |\n|---|---|---|---|---|---|")
     for task, (*_, names) in TASKS.items():
         for name in names:

@@ -139,7 +139,7 @@ class Model(Backend):
     """How gradients are computed, in words, for `fedgd plan`."""
     flops_per_row: int
     """Roughly what one row's gradient costs."""
-    flops_per_call: int = 20_000_000
+    flops_per_call: int = 30_000_000
     """What the machine could do in the time that a call to `gradients` takes on no rows."""
     chunk_floats: int = 1 << 22
     """A chunk's working memory on a CPU: within the cache, unless calls would be too many."""

@@ -13,12 +13,11 @@ from torch import Tensor
 from fedgd.data.federation import Facts, Rows
 from fedgd.losses import Loss
 from fedgd.models.base import Batch, Constants, Evaluation, Gradients, Model
-from fedgd.models.products import by_core, product
+from fedgd.models.products import NARROW, by_core, product
 from fedgd.models.vectors import Vectors
 from fedgd.randomness import Floats
 
 EVALUATION_FLOATS = 1 << 20
-FEW_SCORES = 16
 
 
 class LinearGradients(Gradients):
@@ -41,7 +40,7 @@ class LinearGradients(Gradients):
     def messages(self, weights: Tensor) -> Vectors:
         (groups, units, rows, _), runs = self.x.shape, len(self.slopes)
         weighted = (self.slopes * weights[:, None]).view(groups, -1, units, rows)
-        sums = (weighted.transpose(1, 2) @ self.x).view(groups, units, runs // groups, -1)
+        sums = product(weighted.transpose(1, 2), self.x).reshape(groups, units, runs // groups, -1)
         return Vectors.of(sums.transpose(1, 2).flatten(0, 1))
 
     def add_to(self, target: Tensor, weights: Tensor) -> None:
@@ -99,9 +98,8 @@ class Linear(Model):
         assert batch.norms is not None
         x, runs, (groups, units, rows) = batch.x, w.shape[0], batch.y.shape
         matrix = w.view(groups, -1, self.width)
-        if groups == 1 and matrix.shape[1] < FEW_SCORES <= rows and units > 1:
-            # So thin a product keeps one core busy. A product for each unit keeps them all.
-            scores = torch.bmm(matrix.expand(units, -1, -1), x[0].mT).transpose(0, 1)
+        if groups == 1 and matrix.shape[1] < NARROW:  # The cores share the rows, not the scores.
+            scores = product(x.flatten(1, 2), matrix.mT).mT
         else:
             scores = torch.bmm(*by_core(matrix, x.flatten(1, 2).mT))
         scores = scores.contiguous().view(runs, self.outputs, -1)

@@ -40,7 +40,7 @@ def product(left: Tensor, right: Tensor) -> Tensor:
 
 def _stacked(left: Tensor, right: Tensor) -> Tensor:
     rows, columns = left.shape[-2], right.shape[-1]
-    if columns < min(2 * NARROW, rows) and columns != NARROW:
+    if columns < 2 * NARROW and columns != NARROW and (rows > columns or rows == NARROW):
         return (right.mT @ left.mT).mT
     return left @ right
 
@@ -54,13 +54,18 @@ def _single(left: Tensor, right: Tensor) -> Tensor:
     narrow = columns < NARROW and rows >= max(terms, LONG)
     if HAS_ONEDNN and left.dtype == torch.float32 and (narrow or (PREFERS_ONEDNN and rows > 1)):
         return onednn_product(left, right)
-    if terms >= max(rows, columns, TERMS_FOR_A_CORE * cores) and terms % cores == 0:
+    if terms >= max(rows, columns, TERMS_FOR_A_CORE * cores):
+        if rest := terms % cores:
+            return _single(left[:, rest:], right[rest:]).addmm_(left[:, :rest], right[:rest])
         lefts, rights = left.view(rows, cores, -1).transpose(0, 1), right.view(cores, -1, columns)
         if 2 * NARROW <= rows <= columns / 4:
             return (rights.mT @ lefts.mT).sum(0).T
         return _stacked(lefts, rights).sum(0)
-    arranged = _stacked if columns < NARROW else torch.bmm
-    return arranged(*by_core(left[None], right[None])).reshape(rows, columns)
+    if columns >= NARROW:
+        return torch.bmm(*by_core(left[None], right[None])).view(rows, columns)
+    if rows > cores and (rest := rows % cores):
+        return torch.cat([left[:rest] @ right, _single(left[rest:], right)])
+    return _stacked(*by_core(left[None], right[None])).reshape(rows, columns)
 
 
 def by_core(left: Tensor, right: Tensor) -> tuple[Tensor, Tensor]:

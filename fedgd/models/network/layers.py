@@ -6,12 +6,12 @@ None for a call that it does not cover. A Layer sees `x[runs, records, *what the
 
 from collections.abc import Callable
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from fedgd.models.forms import Lookups
 from fedgd.models.network.convolution import convolution
+from fedgd.models.network.group_norm import group_norm
 from fedgd.models.network.sites import Layer, Site, multiply, step
 
 
@@ -95,56 +95,6 @@ def _rms_norm(
     return _last_axes_norm(input, weight, None, lambda x: F.rms_norm(x, normalized_shape, eps=eps))
 
 
-def _group_norm(
-    input: Tensor,
-    num_groups: int,
-    weight: Tensor | None = None,
-    bias: Tensor | None = None,
-    eps: float = 1e-5,
-) -> Layer | None:
-    def apply(x: Tensor, site: Site) -> Tensor:
-        runs, channels = len(x), x.shape[3]
-        rows = x.detach().flatten(0, 2)
-        count = len(rows)
-        # [rows, channels, places, 1], channels last
-        images = rows.reshape(count, channels, -1).mT.contiguous()[:, :, None].movedim(3, 1)
-        places = images.shape[2]
-        normal, _, inverse_spread = torch.native_group_norm(
-            images, None, None, count, channels, places, num_groups, eps
-        )
-        normal = normal[..., 0].mT.reshape(runs, -1, places, channels)
-        scale = site.weight[:, None, None]
-
-        def as_given(values: Tensor) -> Tensor:
-            return values.view(*x.shape[:3], *x.shape[4:], channels).movedim(-1, 3)
-
-        def forward() -> Tensor:
-            if site.bias is None:
-                return as_given(normal * scale)
-            return as_given(site.bias[:, None, None].addcmul(normal, scale))
-
-        def backward(g: Tensor, further: bool) -> Tensor | None:
-            """The sums that are each record's gradients also give the input's derivative."""
-            g = g.movedim(3, -1).reshape(normal.shape)
-            spare = normal * g
-            sums = spare.sum(2), g.sum(2)
-            site.keep((site.summed(sums[0]), None if site.bias is None else site.summed(sums[1])))
-            if not further:
-                return None
-            grouped = (runs, -1, 1, num_groups, channels // num_groups)
-            factor = inverse_spread.view(*grouped[:-1], 1) * scale.view(grouped)
-            slope, shift = (
-                (factor * each.view(grouped) / -places).mean(4, True).expand_as(factor).flatten(3)
-                for each in sums
-            )
-            torch.addcmul(shift, normal, slope, out=spare)
-            return as_given(spare.addcmul_(g, factor.flatten(3)))
-
-        return step(x, site, forward, backward)
-
-    return None if weight is None else Layer(input, weight, bias, apply)
-
-
 RULES: dict[Callable[..., Tensor], Callable[..., Layer | None]] = {
     F.linear: _linear,
     F.conv1d: convolution,
@@ -153,5 +103,5 @@ RULES: dict[Callable[..., Tensor], Callable[..., Layer | None]] = {
     F.embedding: _embedding,
     F.layer_norm: _layer_norm,
     F.rms_norm: _rms_norm,
-    F.group_norm: _group_norm,
+    F.group_norm: group_norm,
 }

@@ -49,7 +49,7 @@ class Network(Model):
     """Takes `module` over, so give it a copy. Draws from torch's generator while it is built."""
 
     chunk_floats = 64 << 20
-    flops_per_call = 150_000_000
+    flops_per_call = 250_000_000
 
     def __init__(
         self, name: str, module: nn.Module, loss: Any, facts: Facts, private: bool
