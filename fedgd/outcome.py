@@ -11,8 +11,9 @@ from fedgd.models.linear import Linear
 from fedgd.observer.bias import Probe
 from fedgd.observer.trace import Trace
 from fedgd.planning import Plan
-from fedgd.promise import Summary, describe_optimum, promise, strict
+from fedgd.promise import describe_optimum, promise, strict
 from fedgd.randomness import Floats, Ints
+from fedgd.reporting.findings import Summary
 from fedgd.server import Fault
 from fedgd.verdict import Verdict, judge_repeats, judge_rounds
 

@@ -13,7 +13,7 @@ from fedgd.optimum import Optimum
 from fedgd.planning import Plan
 from fedgd.privacy.statement import neighbours, statement
 from fedgd.problem import Problem
-from fedgd.reporting.findings import Summary as Summary
+from fedgd.reporting.findings import Summary
 
 
 def strict(value: Any) -> Any:

@@ -10,8 +10,8 @@ import torch
 
 from fedgd import folder
 from fedgd.outcome import Columns
-from fedgd.promise import Summary
 from fedgd.reporting import findings, render
+from fedgd.reporting.findings import Summary
 from fedgd.scenario import Scenario
 
 if TYPE_CHECKING:

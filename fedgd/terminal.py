@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -51,8 +52,8 @@ def show(summary: dict[str, Any], with_settings: bool = False, report: Path | No
 
 
 @contextlib.contextmanager
-def progress() -> Iterator[Callable[["Progress"], None] | None]:
-    """A bar on standard error, if that is a terminal, and the callback that moves it."""
+def bar() -> Iterator[Callable[..., None] | None]:
+    """A bar on standard error, if that is a terminal, and the function that updates its fields."""
     from rich import progress as bars
 
     console = Console(stderr=True)
@@ -63,14 +64,16 @@ def progress() -> Iterator[Callable[["Progress"], None] | None]:
         bars.TextColumn("{task.description}"), bars.BarColumn(24), bars.MofNCompleteColumn(),
         bars.TextColumn("{task.fields[loss]}"), bars.TimeRemainingColumn(), "left",
     )  # fmt: skip
-    with bars.Progress(*columns, console=console, transient=True) as bar:
-        task = bar.add_task("preparing", total=None, loss="")
+    with bars.Progress(*columns, console=console, transient=True) as shown:
+        yield partial(shown.update, shown.add_task("preparing", total=None, loss=""))
 
-        def on_round(now: "Progress") -> None:
-            stage = "round" if now.round < now.rounds else "checking"
-            bar.update(task, description=stage, completed=now.round, total=now.rounds)
-            if now.objective is not None:
-                outside = " (outside ε)" if now.private else ""
-                bar.update(task, loss=f"loss {now.objective:.4g}{outside}")
 
-        yield on_round
+def show_round(update: Callable[..., None], now: "Progress") -> None:
+    stage = "round" if now.round < now.rounds else "checking"
+    update(description=stage, completed=now.round, total=now.rounds)
+    if now.objective is not None:
+        update(loss=f"loss {now.objective:.4g}{' (outside ε)' * now.private}")
+
+
+def show_settings(update: Callable[..., None], done: float, total: int) -> None:
+    update(description="setting" if done < total else "drawing", completed=done, total=total)

@@ -10,8 +10,9 @@ import numpy as np
 from fedgd.auditing.attack import epsilon_from, lower_bound, tau_from
 from fedgd.auditing.canary import Canary
 from fedgd.errors import InputError
-from fedgd.promise import Summary, strict
+from fedgd.promise import strict
 from fedgd.randomness import Floats, Randomness
+from fedgd.reporting.findings import Summary
 from fedgd.scenario.files import Source, load_scenario
 from fedgd.simulation import prepare
 

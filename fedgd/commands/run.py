@@ -1,4 +1,5 @@
 from datetime import datetime
+from functools import partial
 from pathlib import Path
 from typing import Annotated
 
@@ -30,7 +31,8 @@ def command(
         load_scenario(scenario, overrides)  # a typing slip should not wait for torch
         out = out or folder.unused(f"{scenario_name(scenario)}-{datetime.now():%Y%m%d-%H%M%S}")
     try:
-        with terminal.progress() as on_round:
+        with terminal.bar() as update:
+            on_round = partial(terminal.show_round, update) if update else None
             result = fedgd.run(
                 scenario, overrides, out=out, resume=resume, engine=engine, on_round=on_round
             )

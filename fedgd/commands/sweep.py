@@ -1,4 +1,5 @@
 from datetime import datetime
+from functools import partial
 from pathlib import Path
 from typing import Annotated
 
@@ -34,21 +35,14 @@ def command(
         stamp = f"{datetime.now():%Y%m%d-%H%M%S}"
         out = out or folder.unused(f"{scenario_name(scenario)}-sweep-{stamp}")
 
-    from rich import progress as bars
-    from rich.console import Console
-
     from fedgd.studies import conclusions
     from fedgd.studies.study import describe
     from fedgd.studies.sweeping import conduct
 
-    console = Console(stderr=True)
     try:
-        with bars.Progress(console=console, transient=True, disable=not console.is_terminal) as bar:
-            task = bar.add_task("settings", total=None)
-            study, _ = conduct(
-                scenario, varied, fixed, out, resume,
-                lambda done, total: bar.update(task, completed=done, total=total),
-            )  # fmt: skip
+        with terminal.bar() as update:
+            on_progress = partial(terminal.show_settings, update) if update else None
+            study, _ = conduct(scenario, varied, fixed, out, resume, on_progress)
     except KeyboardInterrupt:
         raise FedgdError(f"Stopped by Ctrl-C; add --resume --out {out} to go on.") from None
 

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from pathlib import PurePath
 from typing import Any
 
+from fedgd.errors import count
+
 Summary = dict[str, Any]
 
 
@@ -27,10 +29,6 @@ def upward(epsilon: float) -> str:
     """Three digits, rounded up: a printed ε is never less than the one spent."""
     unit = 10.0 ** (math.floor(math.log10(epsilon)) - 2) if epsilon else 1.0
     return number(math.ceil(epsilon / unit - 1e-9) * unit)
-
-
-def count(amount: int, noun: str) -> str:
-    return f"{amount:,} {noun}{'s' * (amount != 1)}"
 
 
 def verdict(s: Summary) -> str:

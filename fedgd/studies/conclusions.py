@@ -5,7 +5,8 @@ from pathlib import PurePath
 
 import numpy as np
 
-from fedgd.reporting.findings import Summary, count, number, upward
+from fedgd.errors import count
+from fedgd.reporting.findings import Summary, number, upward
 from fedgd.studies.settings import EPSILON
 from fedgd.studies.study import Line, Record, Study, describe, short
 

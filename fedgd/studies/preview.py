@@ -5,7 +5,8 @@ from typing import Any
 
 from fedgd.data.federation import Rows
 from fedgd.planning import Plan
-from fedgd.promise import Summary, promise
+from fedgd.promise import promise
+from fedgd.reporting.findings import Summary
 from fedgd.scenario.files import Source, load_scenario
 from fedgd.simulation import prepare
 from fedgd.studies.forecast import NoForecast, final_gap

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from fedgd import checkpoint, folder
-from fedgd.errors import InputError
+from fedgd.errors import InputError, count
 from fedgd.reporting import findings
 from fedgd.reporting.page import fill, render
 from fedgd.studies import comparison, conclusions, plots
@@ -70,7 +70,7 @@ def _compare(paths: list[Path], out: Path) -> Path:
     with folder.held(out, resume=False):
         page = fill(
             "study.html",
-            title=f"{findings.count(len(runs), 'run')} compared",
+            title=f"{count(len(runs), 'run')} compared",
             headline=", ".join(run.name for run in runs),
             findings=comparison.findings(runs),
             violated=[r.name for r in runs if findings.verdict(r.summary) == "violated"],
