@@ -16,7 +16,6 @@ from fedgd.data.federation import Rows
 from fedgd.hosted import Clip, Hosted, Piece
 from fedgd.layout import Selection, envelope
 from fedgd.local import LocalTraining
-from fedgd.models.vectors import Vectors
 from fedgd.perturbations import Gaussian
 from fedgd.randomness import Floats, Ints, Randomness, Streams
 from fedgd.stack import Stack
@@ -103,19 +102,18 @@ class Block:
         on_records = clip if self._clips_records else None
         if self._local:
             into = self._summing(total, streams, cohort, clip, noisy)
-            for messages, units in self._updates(streams, w, cohort, on_records, noisy):
-                into.add(messages, units)
+            self._train(into, streams, w, cohort, on_records, noisy)
         else:
             keys = self._hosted.keys(partial(streams, "dropout"), len(w))
+            gradients = partial(self._hosted.gradients, w, on_records, keys)
             work = self._standing_work if cohort.standing else self._work(cohort, streams)
-            gradients = partial(self._hosted.gradients, w, clip=on_records, keys=keys)
             if self._by_message:
                 into = self._summing(total, streams, cohort, clip, noisy)
                 for units, pieces in work:
-                    into.add_rows(gradients(pieces), units)
+                    into.add_rows(gradients, pieces, units)
             else:
-                for found, weights in gradients(piece for _, pieces in work for piece in pieces):
-                    found.add_to(total, weights)
+                for piece in (piece for _, pieces in work for piece in pieces):
+                    gradients(piece).add_to(total, piece.weights)
         if noisy and self._noise_on_sum and self._stages:
             total.addcmul_(streams("noise").normal(*total.shape).to(total), cohort.deviation)
         return total
@@ -131,10 +129,10 @@ class Block:
         clip = clip if self._clips_messages else None
         return Sum(total, self._tensor(cohort.shares), clip, noise)
 
-    def _updates(
-        self, streams: Streams, w: Tensor, cohort: Cohort, clip: Clip | None, noisy: bool
-    ) -> Iterator[tuple[Vectors, slice]]:
-        """The messages of local training, a chunk of units at a time."""
+    def _train(
+        self, into: Sum, streams: Streams, w: Tensor, cohort: Cohort, clip: Clip | None, noisy: bool
+    ) -> None:
+        """Add the messages of local training, a chunk of units at a time."""
         runs = len(w)
         shape = (runs, cohort.clients.shape[1])
         clients, present = (np.broadcast_to(a, shape) for a in (cohort.clients, cohort.present))
@@ -145,7 +143,7 @@ class Block:
         if noisy and self._noisy_steps:
             noise = self.estimator.stages[0].perturbation, np.broadcast_to(cohort.scales[0], shape)
         for units in self._hosted.chunks(training.lengths, runs, runs, vectors=2):
-            yield training.updates(w, units, clip, noise), units
+            into.add(training.updates(w, units, clip, noise), units)
 
     def _firsts(self, clients: Ints) -> Ints:
         return self._hosted.starts.take(clients - self.clients.start)

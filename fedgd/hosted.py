@@ -1,7 +1,7 @@
 """The rows that a block hosts: on its device, and handed to the model in pieces that fit memory."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -142,20 +142,18 @@ class Hosted:
         return Copies(w, units, self._backend.places(), self._backend.matrices())
 
     def gradients(
-        self, w: Tensor | Parts, pieces: Iterable[Piece], clip: Clip | None, keys: Ints | None
-    ) -> Iterator[tuple[Gradients, Tensor]]:
-        """Each piece's at w[runs, d], with each record's clipped, and the records' weights."""
-        for piece in pieces:
-            seeds = None
-            if keys is not None:
-                seeds = torch.from_numpy(keys[:, None, None] + piece.rows * _SEED_STEP)
-                seeds = seeds.to(self.device)
-            if isinstance(w, Tensor):
-                gradients = self._backend.gradients(w, piece.batch, seeds)
-            else:
-                gradients = self._backend.gradients_at(w, piece.batch, seeds)
-            if clip is not None:
-                if clip.watch:
-                    clip.show(gradients.record_norms(), piece.weights)
-                gradients.clip_records(clip.bound.unsqueeze(-1))
-            yield gradients, piece.weights
+        self, w: Tensor | Parts, clip: Clip | None, keys: Ints | None, piece: Piece
+    ) -> Gradients:
+        """At w[runs, d], with each record's clipped."""
+        seeds = None
+        if keys is not None:
+            seeds = torch.from_numpy(keys[:, None, None] + piece.rows * _SEED_STEP).to(self.device)
+        if isinstance(w, Tensor):
+            gradients = self._backend.gradients(w, piece.batch, seeds)
+        else:
+            gradients = self._backend.gradients_at(w, piece.batch, seeds)
+        if clip is not None:
+            if clip.watch:
+                clip.show(gradients.record_norms(), piece.weights)
+            gradients.clip_records(clip.bound.unsqueeze(-1))
+        return gradients

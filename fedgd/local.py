@@ -111,7 +111,7 @@ class LocalTraining:
             each = clip and replace(clip, bound=clip.bound.expand(runs, 1).repeat(live, 1))
             keys = None if self._keys is None else self._keys[visit]
             pieces = hosted.pieces(rows, weights, len(rate))
-            steps = gathered(hosted.gradients(copies.first(len(rate)), pieces, each, keys))
+            steps = gathered(partial(hosted.gradients, copies.first(len(rate)), each, keys), pieces)
             if noise is not None:
                 # Added to a large w on its own, the noise could be rounded away and the step not.
                 perturbation, scales = noise
@@ -124,6 +124,7 @@ class LocalTraining:
             if l2.any() or proximal.any():
                 copies.pull(*(hosted.tensor(rate * pull)[:, None] for pull in (l2, proximal)))
             copies.add(steps)
+            del steps  # It holds the step's working memory.
         return copies.changes()
 
     def _batches(

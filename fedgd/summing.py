@@ -1,15 +1,18 @@
 """A round's weighted sum, as it grows. Each message is clipped and perturbed on its way in."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
 from torch import Tensor
 
-from fedgd.hosted import Clip
+from fedgd.hosted import Clip, Piece
 from fedgd.models.base import Gradients, clip_factors
 from fedgd.models.vectors import Vectors
 from fedgd.perturbations import Perturbation
 from fedgd.randomness import Stream
+
+GradientsOf = Callable[[Piece], Gradients]
+"""Called for one piece at a time, so that only one piece's working memory is alive."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,20 +43,23 @@ class Sum:
             messages, factors = Vectors.of(values.transpose(0, 1)), None
         messages.add_to(self.total, shares if factors is None else shares * factors)
 
-    def add_rows(self, pieces: Iterable[tuple[Gradients, Tensor]], units: slice) -> None:
+    def add_rows(self, gradients: GradientsOf, pieces: Iterable[Piece], units: slice) -> None:
         """The messages that are the weighted sums of these pieces' records."""
         if self.clip or self.noise:
-            self.add(gathered(pieces), units)
+            self.add(gathered(gradients, pieces), units)
             return
-        for gradients, weights in pieces:
-            gradients.add_to(self.total, weights * self.shares[:, units, None])
+        for piece in pieces:
+            gradients(piece).add_to(self.total, piece.weights * self.shares[:, units, None])
 
 
-def gathered(pieces: Iterable[tuple[Gradients, Tensor]]) -> Vectors:
+def gathered(gradients: GradientsOf, pieces: Iterable[Piece]) -> Vectors:
     """Each unit's message. It is written out only if its rows come in several pieces."""
     found = None
-    for gradients, weights in pieces:
-        part = gradients.messages(weights)
-        found = part if found is None else Vectors.of(found.dense() + part.dense(), part.places)
+    for piece in pieces:
+        before = None if found is None else found.dense()
+        del found
+        found = gradients(piece).messages(piece.weights)
+        if before is not None:
+            found = Vectors.of(before + found.dense(), found.places)
     assert found is not None
     return found

@@ -63,7 +63,7 @@ def total(gradients, weights, like):
 
 def clipped_total(gradients, weights, bound, shares, like):
     into = Sum(torch.zeros_like(like), shares, Clip(bound), ())
-    into.add_rows([(gradients, weights)], slice(None))
+    into.add(gradients.messages(weights), slice(None))
     return into.total
 
 

@@ -10,7 +10,10 @@ def _normalised(x: Tensor, groups: int, eps: float) -> tuple[Tensor, Tensor]:
     """From x[images, channels, places], n[images, places, channels] and 1/σ[images, groups]."""
     images = x.mT.contiguous()[:, :, None].movedim(3, 1)
     images = images if x.is_cpu else images.contiguous()  # Only the CPU's takes channels last.
-    normal, _, inverse_spread = torch.native_group_norm(images, None, None, *x.shape, groups, eps)
+    count, channels, places = x.shape
+    normal, _, inverse_spread = torch.native_group_norm(
+        images, None, None, count, channels, places, groups, eps
+    )
     return normal[..., 0].mT, inverse_spread
 
 
