@@ -27,7 +27,6 @@ from fedgd.models.network.statistics import drop_running_statistics, keep_runnin
 from fedgd.models.network.survey import survey
 from fedgd.models.vectors import Places, Vectors
 
-EVALUATION_FLOATS = 1 << 23
 SAMPLE_BATCHES, SAMPLE_ROWS = 4, 128
 
 
@@ -139,7 +138,7 @@ class Network(Model):
 
     def _chunks(self, w: NDArray[np.float64], x: NDArray[Any]) -> Iterator[tuple[int, slice, Work]]:
         """A run, some of the rows, and the work that they make."""
-        count = -(-len(x) // max(64, EVALUATION_FLOATS // self.floats_per_row))
+        count = -(-len(x) // max(64, self.chunk_floats // self.floats_per_row))
         for run, one in enumerate(torch.from_numpy(w).to(self._start).split(1)):
             for chunk in range(count):
                 rows = slice(chunk * len(x) // count, (chunk + 1) * len(x) // count)
