@@ -2,7 +2,7 @@
 
     python benchmarks/speed.py [PART ...] [--peers FOLDER] [--pfl PYTHON]
 
-The parts are W1 to W5, observer, skew and population. FOLDER holds the peers' scripts:
+The parts are W1 to W5, accuracy, observer, skew and population. FOLDER holds the peers' scripts:
 torch_loop.py, opacus_peer.py, pfl_peer.py and limit.py, each of which takes a workload's name and
 prints one line of JSON. PYTHON is an interpreter with pfl, which cannot share fedgd's environment.
 W1-W4 need Debian's dataset-fashion-mnist. The methods take turns, each in a process of its own, and
@@ -95,6 +95,19 @@ def measure(workload, variant):
     print(json.dumps({"seconds_per_round": seconds, "test_accuracy": accuracy, "peak_gb": peak}))
 
 
+def accuracies(seeds=10):
+    """A peer's figure is one run, so this gives the spread that one run has."""
+    import fedgd
+
+    for workload in WORKLOADS[:4]:
+        runs = (
+            fedgd.run(HERE / f"{workload}.toml", {"seed": seed, "data.seed": seed})
+            for seed in range(seeds)
+        )
+        found = [run.summary["final"]["test_accuracy"] for run in runs]
+        print(f"{workload}: mean {np.mean(found):.3f}, from {min(found):.3f} to {max(found):.3f}")
+
+
 def ours(workload, variant=""):
     return [sys.executable, __file__, "--measure", workload, variant]
 
@@ -152,7 +165,7 @@ def main():
         return measure(*options.measure)
     parts = {w: {"fedgd": ours(w)} | peers(w, options) for w in WORKLOADS}
     parts["W5"]["fedgd, unclipped"] = ours("W5", "unclipped")
-    for w in ("W1", "W2", "W3", "W4"):
+    for w in WORKLOADS:
         parts[f"observer {w}"] = {name: ours(w, name) for name in ("unobserved", "observed")}
     for w in ("W1", "W2"):
         parts[f"skew {w}"] = {name: ours(w, name) for name in ("equal", "skewed")}
@@ -163,6 +176,8 @@ def main():
     for part, commands in parts.items():
         if part in options.parts or part.split()[0] in options.parts:
             compare(part, commands, options.turns)
+    if "accuracy" in options.parts:
+        accuracies()
 
 
 if __name__ == "__main__":
