@@ -12,4 +12,6 @@ jobs:
         with:
           python-version: "3.11"
       # Root makes the network namespaces. The extra index has torch without CUDA.
-      - run: sudo env "PATH=$PATH" PIP_EXTRA_INDEX_URL=https://download.pytorch.org/whl/cpu bash .ci/run
+      - run: >-
+          sudo env "PATH=$PATH" CI=true PIP_EXTRA_INDEX_URL=https://download.pytorch.org/whl/cpu
+          bash .ci/run

@@ -132,3 +132,12 @@ def test_new_rows_have_their_own_decimal_mark_and_keep_long_ids(tmp_path):
     assert fedgd.predict(run, str(tmp_path / "new.csv")).tolist() == [0, 1]
     duckdb.sql(f"SELECT {10**17 + 1} AS id, 1.5 AS a").write_parquet(str(tmp_path / "new.parquet"))
     assert predictions(run, str(tmp_path / "new.parquet"), {}).marks["id"].at(0) == str(10**17 + 1)
+
+
+@pytest.mark.slow
+def test_a_file_that_is_read_in_parallel_keeps_each_rows_cells_together_and_in_order(tmp_path):
+    count, note = 400_000, "x" * 200  # several of DuckDB's 32 MB buffers
+    text = "a,note,y\n" + "".join(f"{i},{note},{'uvw'[i % 3]}\n" for i in range(count))
+    rows = load(tmp_path / "t.csv", text, scale="none", ignore=["note"])
+    np.testing.assert_array_equal(rows.x[:, 0], np.arange(count))
+    np.testing.assert_array_equal(rows.y, np.arange(count) % 3)
