@@ -13,7 +13,7 @@ from typing import Any
 import tomli_w
 from pydantic import ValidationError
 
-from fedgd.errors import InputError, nearest
+from fedgd.errors import FedgdError, InputError, nearest
 from fedgd.scenario import Scenario
 from fedgd.scenario.data import plain
 from fedgd.scenario.section import Section
@@ -24,6 +24,11 @@ Source = Scenario | Mapping[str, Any] | str | os.PathLike[str] | None
 
 def shipped() -> dict[str, Path]:
     folder = Path(str(files("fedgd") / "scenarios"))
+    if not folder.is_dir():
+        raise FedgdError(
+            f"{folder} should be a link to the shipped scenarios. Install fedgd from a clone that"
+            " has its links: git clone -c core.symlinks=true"
+        )
     return {path.stem: path for path in sorted(folder.rglob("*.toml"))}
 
 
@@ -97,9 +102,8 @@ def _read(source: Source) -> tuple[dict[str, Any], Path]:
         return as_values(source), Path.cwd()
     if isinstance(source, Mapping):
         return dict(source), Path.cwd()
-    path, names = Path(source or ""), shipped()
-    if not path.is_file():
-        if str(source) not in names:
+    if not (path := Path(source or "")).is_file():
+        if str(source) not in (names := shipped()):
             raise InputError(
                 f'"{source}" is neither a file nor a shipped scenario; did you mean '
                 f'"{nearest(source, names)}"? `fedgd list` shows them all.'
