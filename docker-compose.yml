@@ -11,17 +11,25 @@ x-node: &node
   depends_on: { server: { condition: service_healthy } }
 
 services:
+  # Docker makes ./deployment for root, and only root can give it away. That is all that root does.
+  hand-over:
+    image: ${BASE_IMAGE:-python:3.11-slim}
+    entrypoint: [chown, -R, "${FEDGD_USER:-1000:1000}", /deployment]
+    user: "0:0"
+    cap_drop: [ALL]
+    cap_add: [CHOWN]
+    read_only: true
+    network_mode: none
+    volumes: [./deployment:/deployment]
+
   setup:
     extends: { file: server/compose.yml, service: run }
-    entrypoint: [sh, -c]
-    command:
-      - >-
-        test -e /deployment/docker-compose.yml ||
-        python -m fedgd deploy containers --out /deployment --owner ${FEDGD_USER:-1000:1000}
-    # Docker makes ./deployment for root, so root has to hand it to the other services' user.
-    user: "0:0"
-    cap_add: [CHOWN, DAC_OVERRIDE, FOWNER]
+    entrypoint:
+      - sh
+      - -c
+      - test -e /deployment/docker-compose.yml || python -m fedgd deploy containers --out /deployment
     volumes: [./deployment:/deployment]
+    depends_on: { hand-over: { condition: service_completed_successfully } }
 
   server:
     extends: { file: server/compose.yml, service: server }

@@ -22,7 +22,7 @@ from flwr.app import (
     MessageType,
     MetricRecord,
     RecordDict,
-)  # fmt: skip
+)
 from flwr.clientapp.typing import ClientAppCallable
 from flwr.common import log
 from flwr.serverapp import Grid
@@ -39,9 +39,7 @@ from fedgd.planning import Plan, make_plan
 from fedgd.randomness import Floats, Randomness
 from fedgd.scenario.files import load_scenario
 from fedgd.stack import Stack
-
-REFUSED = 100
-"""The code of the error with which the mod answers what it will not release."""
+from fedgd.wire import REFUSED
 
 
 def _plan(size: int, clients: int, settings: dict[str, Any]) -> Plan:
@@ -173,7 +171,7 @@ class UnbiasedDescent(FedAvg):
         }
         self._descent: Descent | None = None
         self._nodes: list[int] = []
-        self._spent: list[Any] = []
+        self._spent: list[float] = []
         """The ε that clients have reported."""
         _plan(1, clients, self._settings)  # a wrong setting is refused now, not in round 1
 
@@ -209,14 +207,13 @@ class UnbiasedDescent(FedAvg):
         for reply in sorted(replies, key=lambda reply: reply.metadata.src_node_id):
             try:
                 update = descent.w - _flatten(_only_arrays(reply)[1], self._sent)
-            except (KeyError, ValueError):
+            except (KeyError, ValueError, TypeError, EOFError):  # the last two are Array.numpy's
                 continue
             if reply.metadata.src_node_id in self._asked and np.isfinite(update).all():
                 self._asked.remove(reply.metadata.src_node_id)
                 total += update
-                self._spent += [
-                    m["epsilon"] for m in reply.content.metric_records.values() if "epsilon" in m
-                ]
+                told = (m.get("epsilon") for m in reply.content.metric_records.values())
+                self._spent += [epsilon for epsilon in told if isinstance(epsilon, float)]
         if self._asked:
             log(WARNING, "No usable reply from nodes %s: this round is biased", sorted(self._asked))
         descent.step(total * descent.stack.first.estimator.cohorts.weights[0])
@@ -224,6 +221,6 @@ class UnbiasedDescent(FedAvg):
             {"second_moment": float(descent.second_moments[descent.round - 1, 0])}
         )
         if self._spent:
-            self._spent = [float(np.max(self._spent))]
+            self._spent = [max(self._spent)]
             metrics["epsilon"] = self._spent[0]
         return _unflatten(descent.w[0], self._sent), metrics

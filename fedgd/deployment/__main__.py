@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from fedgd.deployment import services
+from fedgd.deployment import jobs, services
 from fedgd.deployment.folders import NodeFolder, ServerFolder
 from fedgd.errors import FedgdError
 
@@ -38,7 +38,7 @@ def run(
     new: Annotated[bool, typer.Option("--new", help="Do not resume a run that stopped.")] = False,
 ) -> None:
     """Ask the server for a run, and exit with that run's status."""
-    job = services.ask_for_run(ServerFolder(folder), new)
+    job = jobs.ask_for_run(ServerFolder(folder), new)
     print(job.message, file=sys.stderr if job.status else sys.stdout)
     if job.resumable:
         print(f"The next `run` resumes {job.run}; `run --new` starts afresh.", file=sys.stderr)

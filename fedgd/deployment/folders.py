@@ -96,6 +96,20 @@ class ServerFolder(_Folder):
     def runs(self) -> Path:
         return self.path / "runs"
 
+    @property
+    def pulse(self) -> Path:
+        """A server touches it for as long as it is up."""
+        return self.runs / ".pulse"
+
+    @property
+    def reply_limit(self) -> Path:
+        """Where a run tells the gate how many bytes a reply may have."""
+        return self.runs / ".reply-limit"
+
+    def log(self, run: str) -> Path:
+        """A run's progress, and what its nodes did."""
+        return self.runs / f"{run}.log"
+
     def public_key(self, node: str) -> Path:
         return self.path / "keys" / f"{node}.pub"
 

@@ -15,7 +15,7 @@ from importlib.util import find_spec
 from typing import Any
 from unittest.mock import patch
 
-from flwr.app import Context, Message
+from flwr.app import Context, Error, Message
 from flwr.clientapp import ClientApp
 from flwr.clientapp.typing import ClientAppCallable
 from flwr.serverapp import Grid, ServerApp
@@ -130,7 +130,8 @@ def _openly(request: Message, context: Context, handle: ClientAppCallable) -> Me
     try:
         return handle(request, context)
     except Exception as error:
-        raise FedgdError(f"{type(error).__name__}: {error}") from error
+        reason = wire.printable(f"{type(error).__name__}: {error}")
+        return Message(Error(wire.FAILED, reason), reply_to=request)
 
 
 @contextlib.contextmanager

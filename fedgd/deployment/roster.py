@@ -19,6 +19,8 @@ RUN = "run"
 """The record in every request that describes the run, so that a node may join at any round."""
 POOR_ROUNDS = 3
 """After this many in a row, in which too many nodes were there and gave nothing, a run stops."""
+REMINDER_SECONDS = 15
+"""How often a run that waits says for whom."""
 
 
 class RosterGrid(BasicGrid):
@@ -61,6 +63,7 @@ class RosterGrid(BasicGrid):
 
     def _wait_for(self, count: int, seconds: float) -> None:
         deadline, names = time.monotonic() + seconds, self._names()
+        due = time.monotonic() + REMINDER_SECONDS
         while True:
             present = {n.name: n.node_id for n in self._flower.get_nodes() if n.name in names}
             for name in sorted(present.keys() ^ self._present.keys()):
@@ -68,6 +71,11 @@ class RosterGrid(BasicGrid):
             self._present = present
             if len(present) >= count or time.monotonic() > deadline:
                 return
+            if time.monotonic() > due:
+                due += REMINDER_SECONDS
+                log.info(
+                    "Waiting up to %.0f s more for %s", deadline - time.monotonic(), self._absent()
+                )
             time.sleep(0.1)
 
     def _names(self) -> set[str]:

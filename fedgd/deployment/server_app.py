@@ -17,6 +17,7 @@ from fedgd.data.federation import Federation, Rows
 from fedgd.deployment.folders import ServerFolder
 from fedgd.deployment.guard import deployed_plan, landmarks
 from fedgd.deployment.jobs import Job, new_run_name
+from fedgd.deployment.messages import MessageGrid
 from fedgd.deployment.partitions import simulated_scenario
 from fedgd.deployment.roster import RosterGrid
 from fedgd.deployment.stored import read_facts, read_rows, shared_digest
@@ -74,6 +75,8 @@ def _simulate(grid: Grid, context: Context, out: Path) -> None:
 def _carry_out(grid: Grid, server: ServerFolder, name: str) -> None:
     """Leave the outcome where `run` waits for it, and let Flower know of a failure too."""
     out, status = server.runs / name, 0
+    lines = logging.FileHandler(server.log(name), encoding="utf-8")
+    logging.getLogger("fedgd").addHandler(lines)
     try:
         summary = serve_run(grid, server, out, os.environ.get("FEDGD_LISTEN", "0.0.0.0")).summary
         with contextlib.redirect_stdout(io.StringIO()) as text:
@@ -84,6 +87,7 @@ def _carry_out(grid: Grid, server: ServerFolder, name: str) -> None:
         status, message = error.exit_status, f"{error} Or else a node sent a false reply."
     except FedgdError as error:
         status, message = error.exit_status, str(error)
+    logging.getLogger("fedgd").removeHandler(lines)
     # A run that was refused before its first round has nothing worth going on with.
     resumable = (out / folder.CHECKPOINT).exists() and bool(status != 2 or _has_begun(out))
     if Job.latest(server.runs) == Job(name):
@@ -107,12 +111,7 @@ def serve_run(grid: Grid, server: ServerFolder, out: Path, listen: str) -> Resul
     @contextlib.contextmanager
     def connect(stack: Stack, rounds_done: int) -> Iterator[Grid]:
         log.info("Run %s, from round %d: waiting for the nodes", out.name, rounds_done + 1)
-        limit = wire.reply_bytes(plan.model.size)
-        with (
-            streamed(grid, limit, listen, settings.stream_port)
-            if settings.transport == "stream"
-            else contextlib.nullcontext(grid)
-        ) as transport:
+        with _transport(grid, server, plan, listen) as transport:
             yield RosterGrid(transport, members, settings, _describe(plan, server, out))
 
     names, progress, told = {member.hosted: member.name for member in members}, _progress(), 0
@@ -129,10 +128,21 @@ def serve_run(grid: Grid, server: ServerFolder, out: Path, listen: str) -> Resul
     with folder.held(out, resume=True):
         if (out / folder.SCENARIO).exists():
             checkpoint.check_unchanged(out, plan.scenario)
-            if (out / folder.SUMMARY).exists() and not (out / folder.CHECKPOINT).exists():
+            if folder.is_finished(out):
                 return simulation.finished(out, plan, federation)
         training = Training(plan, federation, out, on_round)
         return training.run(connect)
+
+
+def _transport(
+    grid: Grid, server: ServerFolder, plan: Plan, listen: str
+) -> contextlib.AbstractContextManager[Grid]:
+    settings, limit = plan.scenario.deployment, wire.reply_bytes(plan.model.size)
+    if settings.transport == "stream":
+        return streamed(grid, limit, listen, settings.stream_port)
+    limit *= 2  # room for the envelopes that Flower puts around each part
+    folder.write(server.reply_limit, str(limit))
+    return contextlib.nullcontext(MessageGrid(grid, limit))
 
 
 def _describe(plan: Plan, server: ServerFolder, out: Path) -> ConfigRecord:

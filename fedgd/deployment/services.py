@@ -1,4 +1,4 @@
-"""What runs in each container: Flower's own programs, started safely, and asking for a run."""
+"""What runs in each container: Flower's own programs, started safely."""
 
 import json
 import logging
@@ -19,7 +19,7 @@ import tomli_w
 
 from fedgd.deployment.folders import NodeFolder, ServerFolder
 from fedgd.deployment.gate import gate_server
-from fedgd.deployment.jobs import Job, new_run_name
+from fedgd.deployment.jobs import Job, pulsing
 from fedgd.errors import FedgdError, InputError
 from fedgd.scenario.files import load_scenario
 
@@ -109,6 +109,7 @@ def serve(folder: ServerFolder, listen: str, local_port: int) -> None:
     port = load_scenario(folder.scenario).deployment.port
     with (
         _flower(folder.key, FEDGD_SERVER=str(folder.path), FEDGD_LISTEN=listen) as flower,
+        pulsing(folder),
         # Its state is in memory on purpose: the checkpoint and the ledgers hold all that matters.
         flower.running(
             "flower-superlink",
@@ -116,13 +117,12 @@ def serve(folder: ServerFolder, listen: str, local_port: int) -> None:
             *("--ssl-ca-certfile", folder.certificate, "--ssl-certfile", folder.certificate),
             *("--ssl-keyfile", folder.key),
             "--enable-supernode-auth",
-            "--disable-runtime-dependency-installation",
         ) as superlink,
     ):
         while superlink.poll() is None and not is_listening(local_port):
             time.sleep(0.1)
         _register_nodes(flower, folder, local_port)
-        gate = gate_server(local_port, listen, port, folder.certificate, folder.key)
+        gate = gate_server(folder, local_port, listen, port)
         door = threading.Thread(target=gate.run, daemon=True)
         door.start()
         log.info("Nodes can join on port %d", port)
@@ -175,17 +175,3 @@ def _register_nodes(flower: Flower, folder: ServerFolder, local_port: int) -> No
 
     with ThreadPoolExecutor(os.cpu_count()) as threads:
         list(threads.map(register, [member.name for member in folder.members()]))
-
-
-def ask_for_run(folder: ServerFolder, new: bool) -> Job:
-    """Follow the run that is on, or resume one that stopped, or start one. Wait for its end."""
-    job = Job.latest(folder.runs)
-    if job is None or job.status is not None:
-        resume = job and job.resumable and not new
-        job = Job(job.run if job and resume else new_run_name())
-        job.save(folder.runs)
-    log.info("Waiting for the server to end the run %s. Its log shows the progress.", job.run)
-    while job.status is None:
-        time.sleep(0.2)
-        job = Job.latest(folder.runs) or job
-    return job

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 from safetensors.numpy import load_file, save
 
+from fedgd.checkpoint import code_hash
 from fedgd.data.federation import Facts, Federation, Rows
 from fedgd.errors import InputError
 from fedgd.scenario import Scenario
@@ -49,16 +50,13 @@ def read_facts(path: Path, scenario: Scenario) -> tuple[Facts, dict[str, Any], s
 
 def _data_settings(scenario: Scenario) -> dict[str, Any]:
     data = scenario.data.model_dump(mode="json", exclude={"source", "test"})
-    dealing = scenario.clients.model_dump(include={"count", "partition", "alpha", "shards"})
-    return {f"data.{k}": v for k, v in data.items()} | {
-        f"clients.{k}": v for k, v in dealing.items()
-    }
+    dealing = {f"clients.{key}": value for key, value in scenario.clients.dealing.items()}
+    return {f"data.{key}": value for key, value in data.items()} | dealing
 
 
 def shared_digest(facts: Path, scenario: Scenario) -> str:
     """Of what server and nodes each keep a copy of: the facts, the model's code, and fedgd."""
-    files = [facts, *(file for file, _ in code_files(scenario).values())]
-    parts = [version("fedgd").encode(), *(file.read_bytes() for file in files)]
+    parts = [version("fedgd").encode(), code_hash(scenario.model).encode(), facts.read_bytes()]
     return hashlib.sha256(b"\0".join(parts)).hexdigest()
 
 
@@ -71,25 +69,8 @@ def read_rows(path: Path) -> Rows:
     return Rows(**load_file(path))
 
 
-def code_files(scenario: Scenario) -> dict[str, tuple[Path, str]]:
-    """For each key of [model] that names a function in a file: the file and the function."""
-    found = {}
-    for key, code in (("name", scenario.model.name), ("loss", scenario.model.loss)):
-        if code is not None and not isinstance(code, str):
-            raise InputError(
-                f'a Python object cannot be deployed; give model.{key} as "file.py:name"'
-            )
-        file, _, function = (code or "").rpartition(":")
-        if file:
-            found[key] = Path(file), function
-    if len({file.name for file, _ in found.values()}) < len({file for file, _ in found.values()}):
-        raise InputError("the files of model.name and model.loss need different names")
-    return found
-
-
 def moved_model(scenario: Scenario, folder: Path) -> Scenario:
     """With its model's files taken from `folder`, where `fedgd deploy` puts copies."""
-    moved = {
-        key: f"{folder / file.name}:{name}" for key, (file, name) in code_files(scenario).items()
-    }
+    files = scenario.model.code_files
+    moved = {key: f"{folder / file.name}:{name}" for key, (file, name) in files.items()}
     return scenario.model_copy(update={"model": scenario.model.model_copy(update=moved)})

@@ -122,6 +122,9 @@ class StreamGrid(BasicGrid):
         for request in iter(stream.outbox.get, None):
             yield request.frame
             reply = self._reply_to(request, incoming)
+            if reply is None:
+                self._end(stream)  # now, or the next round would be lost on this stream too
+                return
             with self._changed:
                 stream.unanswered.pop(request.id, None)
                 stream.overdue &= bool(stream.unanswered)
@@ -129,7 +132,8 @@ class StreamGrid(BasicGrid):
                     self._note(node, "its reply came late and was dropped")
                 self._deliver(request, reply)
 
-    def _reply_to(self, request: _Request, incoming: Iterator[bytes]) -> Message:
+    def _reply_to(self, request: _Request, incoming: Iterator[bytes]) -> Message | None:
+        """None if the stream ends first."""
         try:
             for frame in incoming:
                 reply = frames.decode(frame)
@@ -140,12 +144,7 @@ class StreamGrid(BasicGrid):
             return _failure(request, f"its reply is malformed: {error}")
         except grpc.RpcError:
             pass
-        return self._cut_off(request)
-
-    def _cut_off(self, request: _Request) -> Message:
-        # gRPC ends the stream of an oversized frame before reading it, and does not say so here.
-        reason = f"its stream broke, or its reply was over the limit of {self.reply_bytes:,} bytes"
-        return _failure(request, reason)
+        return None
 
     def _deliver(self, request: _Request, reply: Message) -> None:
         if self._replies.get(request.id, reply) is None:
@@ -153,11 +152,13 @@ class StreamGrid(BasicGrid):
             self._changed.notify_all()
 
     def _end(self, stream: _Stream) -> None:
+        # gRPC ends the stream of an oversized frame before reading it, and does not say so here.
+        reason = f"its stream broke, or its reply was over the limit of {self.reply_bytes:,} bytes"
         with self._changed:
             if self._streams.get(stream.node) is stream:
                 del self._streams[stream.node]
             for request in stream.unanswered.values():
-                self._deliver(request, self._cut_off(request))
+                self._deliver(request, _failure(request, reason))
             stream.outbox.put(None)
 
     def _note(self, node: int, event: str) -> None:

@@ -8,8 +8,7 @@ from flwr.app import Context, Error, Message, RecordDict
 from flwr.clientapp import ClientApp
 
 from fedgd.deployment import frames
-from fedgd.errors import FedgdError
-from fedgd.wire import FAILED, printable
+from fedgd.wire import FAILED
 
 log = logging.getLogger(__name__)
 
@@ -60,8 +59,6 @@ def _serve(app: ClientApp, context: Context, address: str, certificate: str, tok
 def _answer(app: ClientApp, request: Message, context: Context) -> Message:
     try:
         return app(request, context)
-    except FedgdError as error:
-        return Message(Error(FAILED, printable(str(error))), reply_to=request)
     except Exception as error:
         log.exception("The ClientApp failed")
         # The exception's text may quote the node's data, so it stays here.

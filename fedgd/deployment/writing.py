@@ -18,11 +18,11 @@ from fedgd.deployment.guard import deployed, deployed_plan, protection, uses_per
 from fedgd.deployment.keys import node_identity, server_identity
 from fedgd.deployment.ledger import largest_epsilon
 from fedgd.deployment.partitions import deal, rows_of
-from fedgd.deployment.stored import code_files, moved_model, write_facts, write_rows
+from fedgd.deployment.stored import moved_model, write_facts, write_rows
 from fedgd.deployment.stream import MAX_NODES
 from fedgd.errors import InputError
 from fedgd.planning import Plan
-from fedgd.scenario import Scenario
+from fedgd.scenario import Model, Scenario
 from fedgd.scenario.built_in import built_in_name
 from fedgd.scenario.files import Source, as_values, load_scenario, to_toml
 
@@ -30,9 +30,9 @@ COMPOSE_FILE = "docker-compose.yml"
 PACKAGE = Path(__file__).parents[1]
 PROJECT = Path("deployment", "project")
 SOURCES = (
-    "**/*.py", "py.typed", "**/templates/*.html", "scenarios/**/*.toml", "deployment/*.sh",
-    "deployment/*.yml", "deployment/project/*.toml", "deployment/project/*.txt",
-    "deployment/project/*/app.py", "deployment/project/*/Dockerfile", "deployment/project/*/*.yml",
+    "**/*.py", "py.typed", "**/templates/*.html", "scenarios/**/*.toml",
+    "deployment/Dockerfile", "deployment/*.yml", "deployment/project/*.toml",
+    "deployment/project/*.txt", "deployment/project/*/app.py", "deployment/project/*/*.yml",
 )  # fmt: skip
 """What is copied of the package. In a checkout, a user's data may lie beside these."""
 USUAL_NODES = 32
@@ -45,17 +45,16 @@ def deploy(
     set: Mapping[str, Any] | None = None,
     *,
     nodes: int | None = None,
-    owner: str | None = None,
 ) -> dict[str, Path]:
     """Write a compose project into `out`, and return each node's folder by its name.
 
-    `nodes` deals the clients out in that many blocks. `owner` is the containers' uid:gid.
+    `nodes` deals the clients out in that many blocks.
     """
     loaded, root = deployed(load_scenario(scenario, set)), Path(out)
-    owner = _owner(owner)
     # Docker makes the empty folders that it is asked to mount.
     if root.is_file() or any(path.is_file() for path in root.rglob("*")):
         raise InputError(f"{root} already has files, which may be keys and ledgers; choose another")
+    _check_model_can_travel(loaded.model)
     listed = loaded.deployment.nodes
     if listed and nodes not in (None, len(listed)):
         raise InputError("--nodes deals out a simulation's clients; this scenario lists its nodes")
@@ -68,7 +67,7 @@ def deploy(
 
     host, server = loaded.deployment.host, ServerFolder(root / "server")
     tls = server_identity(dict.fromkeys([compose.SERVER_NAME, "127.0.0.1", host or "127.0.0.1"]))
-    _write_shared(server, loaded, federation, tls.public, tls.private, owner)
+    _write_shared(server, loaded, federation, tls.public, tls.private)
     server.runs.mkdir(exist_ok=True)
     write_rows(server.rows, federation.test)
     _write(server.scenario, scenario_text)
@@ -78,7 +77,7 @@ def deploy(
     tables = {m.name: listed[m.first_client].path if listed else None for m in members}
     for member in members:
         node, identity = NodeFolder(root / "nodes" / member.name), node_identity()
-        _write_shared(node, loaded, federation, tls.public, identity.private, owner)
+        _write_shared(node, loaded, federation, tls.public, identity.private)
         server.public_key(member.name).write_bytes(identity.public)
         node.ledger.parent.mkdir(exist_ok=True)
         if not listed:
@@ -86,14 +85,25 @@ def deploy(
         _write(node.settings_file, _settings_text(plan, member, tables[member.name]))
         _write(node.path / COMPOSE_FILE, compose.node_alone(loaded.deployment, tables[member.name]))
 
-    _write(root / ".env", f"FEDGD_USER={owner}\n")
+    _write(root / ".env", f"FEDGD_USER={_owner()}\n")
     _write(root / ".gitignore", "# Keys, data and ledgers\n*\n")
     _write(root / COMPOSE_FILE, compose.all_together(loaded.deployment, tables))
     if _is_root():
-        user, group = map(int, owner.split(":"))
+        user, group = map(int, _owner().split(":"))
         for path in (root, *root.rglob("*")):
             os.chown(path, user, group)
     return {member.name: root / "nodes" / member.name for member in members}
+
+
+def _check_model_can_travel(model: Model) -> None:
+    for key, code in (("name", model.name), ("loss", model.loss)):
+        if not isinstance(code, str | None):
+            raise InputError(
+                f'a Python object cannot be deployed; give model.{key} as "file.py:name"'
+            )
+    files = {file for file, _ in model.code_files.values()}
+    if len({file.name for file in files}) < len(files):
+        raise InputError("the files of model.name and model.loss need different names")
 
 
 def _without_default_test_rows(scenario: Scenario) -> Scenario:
@@ -109,12 +119,9 @@ def _is_root() -> bool:
     return hasattr(os, "getuid") and os.getuid() == 0
 
 
-def _owner(given: str | None) -> str:
-    if given is None:
-        return "1000:1000" if _is_root() or os.name != "posix" else f"{os.getuid()}:{os.getgid()}"
-    if not re.fullmatch(r"[1-9]\d{0,8}:\d{1,9}", given):
-        raise InputError(f'--owner "{given}" is not the uid:gid of a user other than root')
-    return given
+def _owner() -> str:
+    """The uid:gid that the containers run as: the caller's, unless that is root."""
+    return "1000:1000" if _is_root() or os.name != "posix" else f"{os.getuid()}:{os.getgid()}"
 
 
 def plan_deployment(scenario: Scenario) -> tuple[Plan, Federation]:
@@ -199,7 +206,6 @@ def _write_shared(
     federation: Federation,
     certificate: bytes,
     key: bytes,
-    owner: str,
 ) -> None:
     """What every machine has."""
     folder.key.parent.mkdir(parents=True, exist_ok=True)
@@ -207,19 +213,20 @@ def _write_shared(
     folder.key.write_bytes(key)
     folder.certificate.write_bytes(certificate)
     write_facts(folder.facts, scenario, federation)
-    _write(folder.path / ".env", f"FEDGD_USER={owner}\n")
-    for file, _ in code_files(scenario).values():
+    _write(folder.path / ".env", f"FEDGD_USER={_owner()}\n")
+    for file, _ in scenario.model.code_files.values():
         shutil.copyfile(file, folder.path / file.name)
     # The images are built from the very fedgd that planned the run.
     for file in _sources():
+        places = [folder.app / "fedgd" / file]
         # As in a checkout, the project's files and the scenarios also stand beside the package.
-        beside = file.relative_to(PROJECT) if file.is_relative_to(PROJECT) else file
-        for place in {
-            Path("fedgd", file),
-            *[beside] * (beside != file or "scenarios" in file.parts),
-        }:
-            (folder.app / place).parent.mkdir(parents=True, exist_ok=True)
-            shutil.copyfile(PACKAGE / file, folder.app / place)
+        if file.is_relative_to(PROJECT):
+            places.append(folder.app / file.relative_to(PROJECT))
+        elif file.is_relative_to("scenarios"):
+            places.append(folder.app / file)
+        for place in places:
+            place.parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(PACKAGE / file, place)
     _write(folder.app / "README.md", "The source of this folder's images, and its Flower app.\n")
 
 

@@ -16,14 +16,18 @@ from safetensors.numpy import load_file
 from fedgd.deployment.jobs import Job
 from fedgd.deployment.services import is_listening
 from fedgd.deployment.writing import deploy
+from fedgd.scenario.files import load_scenario, to_toml
 
 PATIENCE = 240
 """Seconds. Generous, for a busy machine: nothing waits this long unless it has failed."""
 
 
+PORTS = iter(range(20000, 30000))
+"""Below the range that outgoing connections take their ports from, and above Ray's."""
+
+
 def free_ports():
-    """Below the range that outgoing connections take their ports from, and above Ray's."""
-    return (port for port in range(20000, 30000) if not is_listening(port))
+    return (port for port in PORTS if not is_listening(port))
 
 
 def until(condition, patience=PATIENCE):
@@ -70,13 +74,17 @@ def kill_family(process):
 class Federation(contextlib.AbstractContextManager):
     def __init__(self, root, scenario, settings=None, nodes=None):
         self._ports = free_ports()
-        self.port, stream_port, self.superlink_port = (next(self._ports) for _ in range(3))
-        where = {"host": "127.0.0.1", "port": self.port, "stream_port": stream_port}
+        self.port, self.stream_port, self.superlink_port = (next(self._ports) for _ in range(3))
+        where = {"host": "127.0.0.1", "port": self.port, "stream_port": self.stream_port}
         where |= {"timeout": float(PATIENCE), "wait": float(PATIENCE)}
         settings = {f"deployment.{key}": value for key, value in where.items()} | (settings or {})
         self.root, self.server = Path(root), Path(root, "server")
         self.nodes = deploy(scenario, root, settings, nodes=nodes)
-        self.processes = {}
+        self.processes, self._deployed = {}, load_scenario(self.server / "scenario.toml")
+
+    def scenario(self, settings):
+        """The text of the scenario that was deployed, with these changes."""
+        return to_toml(load_scenario(self._deployed, settings))
 
     def _start(self, name, *arguments):
         command = [sys.executable, "-m", "fedgd.deployment", *map(str, arguments)]
@@ -95,7 +103,10 @@ class Federation(contextlib.AbstractContextManager):
 
     def start_nodes(self, *names):
         for name in names or self.nodes:
-            self._start(name, "node", self.nodes[name], "--local-port", next(self._ports))
+            self.start_node(name, self.nodes[name])
+
+    def start_node(self, name, folder):
+        self._start(name, "node", folder, "--local-port", next(self._ports))
 
     def ask(self, *options):
         """Ask for a run, and return its folder once the request is made."""
@@ -108,10 +119,12 @@ class Federation(contextlib.AbstractContextManager):
         """The exit status of the command that asked, and the run's last words."""
         return self.processes["run"].wait(PATIENCE), Job.latest(self.server / "runs").message
 
-    def run(self):
-        folder = self.ask()
+    def run(self, settings=None):
+        if settings:
+            (self.server / "scenario.toml").write_text(self.scenario(settings))
+        folder = self.ask("--new")
         status, message = self.outcome()
-        assert status == 0, message
+        assert status == 0, message + self.log("server")[-3000:]
         return folder
 
     def log(self, name):
@@ -120,6 +133,10 @@ class Federation(contextlib.AbstractContextManager):
 
     def signal(self, name, number):
         signal_family(self.processes[name], number)
+
+    def stop(self, name):
+        self.processes[name].terminate()
+        self.processes[name].wait(PATIENCE)
 
     def kill(self, name):
         kill_family(self.processes[name])

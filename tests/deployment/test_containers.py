@@ -69,19 +69,26 @@ def test_a_fresh_checkout_runs_the_demo_twice_and_no_node_can_start_a_run(tmp_pa
         shutil.copy(ROOT / name, checkout)
     for name in ("fedgd", "scenarios", "server", "clients"):
         shutil.copytree(ROOT / name, checkout / name, symlinks=True)
-    with project(checkout, checkout) as compose:
+    user = (os.getuid(), os.getgid()) if os.getuid() else (1234, 5678)
+    with project(checkout, checkout, FEDGD_USER=f"{user[0]}:{user[1]}") as compose:
         compose("up", "--build", "--detach")
         assert docker("wait", inspect(compose, "run")["Id"]).stdout.strip() == "0"
-        assert "test accuracy" in compose("run", "--rm", "run").stdout
+        again = compose("run", "--rm", "run")
+        assert "Round 300 of 300" in again.stderr
+        assert "test accuracy" in again.stdout
         reports = list(runs.glob("*/report.html"))
         assert len(reports) == 2
         for found in (summary(report.parent) for report in reports):
             assert found["clients"]["rounds_taken"] == [300] * 4
             assert found["privacy"]["epsilon"] == pytest.approx(3, rel=0.003)
+        written = [path.stat() for path in (checkout / "deployment").rglob("*")]
+        assert {(file.st_uid, file.st_gid) for file in written} == {user}
+        for service in compose("config", "--services").stdout.split():
+            as_root = inspect(compose, service)["Config"]["User"] != f"{user[0]}:{user[1]}"
+            assert as_root == (service == "hand-over")
 
         for service in ("server", "client-2"):
             until(lambda s=service: inspect(compose, s)["State"]["Health"]["Status"] == "healthy")
-            assert compose("exec", service, "id", "-u").stdout.strip() != "0"
             assert (
                 inspect(compose, service)["HostConfig"]["RestartPolicy"]["Name"] == "unless-stopped"
             )

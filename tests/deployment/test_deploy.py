@@ -1,11 +1,13 @@
 """What `fedgd deploy` writes, and what it refuses."""
 
 import shutil
+import subprocess
 import tomllib
 from pathlib import Path
 
 import numpy as np
 import pytest
+import tomli_w
 import yaml
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -13,6 +15,7 @@ from in_process import CLINICS, InProcess, edit
 from safetensors.numpy import load_file
 
 import fedgd
+from fedgd.commands.deploy import command
 from fedgd.data import load_federation
 from fedgd.deployment import writing
 from fedgd.deployment.partitions import deal
@@ -49,7 +52,8 @@ def test_each_node_has_its_own_rows_and_key_and_no_one_elses(tmp_path):
     np.testing.assert_array_equal(load_file(tmp_path / "server/rows.safetensors")["x"], data.test.x)
     secrets = [path for path in tmp_path.rglob("keys/*") if b"PRIVATE" in path.read_bytes()]
     assert len({path.read_bytes() for path in secrets}) == len(secrets) == 4
-    assert {path.stat().st_mode & 0o777 for path in secrets} == {0o600}
+    secrets += tmp_path.rglob("rows.safetensors")
+    assert [path.stat().st_mode & 0o777 for path in secrets] == [0o600] * 8
     for name in nodes:
         mounted = {volume["source"] for volume in services(tmp_path)[name]["volumes"]}
         assert mounted == {f"./nodes/{name}", f"./nodes/{name}/ledger"}
@@ -59,7 +63,7 @@ def test_each_node_has_its_own_rows_and_key_and_no_one_elses(tmp_path):
 def test_the_root_compose_file_mounts_what_deploy_writes(tmp_path):
     fedgd.deploy("containers", tmp_path)
     root, written = services(ROOT), services(tmp_path)
-    assert root.keys() - {"setup"} == written.keys()
+    assert root.keys() - {"hand-over", "setup"} == written.keys()
     for name, service in written.items():
         assert root[name]["volumes"] == [
             f"./deployment{v['source'][1:]}:{v['target']}{':ro' * v['read_only']}"
@@ -95,6 +99,14 @@ def test_what_is_wrong_with_a_nodes_file_is_told_only_to_that_node(tmp_path, tex
     assert "Cannot use this node's data" in caplog.text
 
 
+def test_the_command_says_what_is_still_to_be_put_in_place(tmp_path, capsys):
+    (tmp_path / "listed.toml").write_text(tomli_w.dumps(LISTED))
+    command(tmp_path / "out", str(tmp_path / "listed.toml"))
+    printed = capsys.readouterr().out
+    assert f"north expects its table at {tmp_path / 'out/nodes/north/patients.csv'}" in printed
+    assert "no test rows" in printed
+
+
 def test_a_listed_absolute_path_is_mounted_read_only_into_that_node_alone(tmp_path):
     listed = [
         {"name": "a", "rows": 5, "path": "/srv/$a.csv"},
@@ -122,7 +134,8 @@ def test_any_client_names_give_plain_distinct_folders(tmp_path, names):
         ({}, {"nodes": 4}, "from 1 to 3"),
         ({"deployment.min_nodes": 4}, {}, "more than the 3 nodes"),
         ({"deployment.host": "a b"}, {}, "deployment.host"),
-        ({}, {"owner": "0:0"}, "other than root"),
+        ({"model.name": lambda: None}, {}, "a Python object cannot be deployed"),
+        ({"model.name": "/a/net.py:f", "model.loss": "/b/net.py:g"}, {}, "different names"),
     ],
 )
 def test_what_cannot_be_deployed_is_refused_with_nothing_written(
@@ -164,12 +177,6 @@ def test_a_network_from_a_file_trains_from_each_folders_own_copy(tmp_path):
         grid.train("second")
 
 
-def test_the_two_images_share_their_layers():
-    server, node = ((ROOT / side / "Dockerfile").read_text() for side in ("server", "clients"))
-    shared = server[server.index("ARG BASE_IMAGE") : server.index("USER 1000")]
-    assert shared in node
-
-
 def test_data_that_lie_in_a_checkout_are_not_copied_with_its_source(tmp_path, monkeypatch):
     package = shutil.copytree(writing.PACKAGE, tmp_path / "fedgd")
     for place in (".", "scenarios", "deployment/project/server"):
@@ -182,10 +189,19 @@ def test_data_that_lie_in_a_checkout_are_not_copied_with_its_source(tmp_path, mo
 def test_a_checkouts_links_are_followed_so_that_a_folder_can_build_its_image(tmp_path):
     app = fedgd.deploy(CLINICS, tmp_path, nodes=1)["node-1"] / "app"
     for side in ("server", "clients"):
-        for name in ("app.py", "Dockerfile", "compose.yml"):
+        for name in ("app.py", "compose.yml"):
             assert (app / side / name).is_file()
     for name in ("pyproject.toml", "constraints.txt", "scenarios/default.toml"):
         assert (app / name).is_file()
+    assert (app / "fedgd/deployment/Dockerfile").is_file()
+
+
+def test_every_file_of_the_package_reaches_the_images(tmp_path):
+    listing = subprocess.run(["git", "ls-files", "fedgd"], cwd=ROOT, capture_output=True, text=True)
+    if not listing.stdout:
+        pytest.skip("not a git checkout")
+    app = fedgd.deploy(CLINICS, tmp_path, nodes=1)["node-1"] / "app"
+    assert [name for name in listing.stdout.splitlines() if not (app / name).exists()] == []
 
 
 def own_table(tmp_path):

@@ -2,6 +2,7 @@ import asyncio
 
 import httpx
 import pytest
+from flwr.supercore.constant import FLEET_HTTP_PUBLIC_KEY_HEADER
 
 from fedgd.deployment.gate import MAX_BODY_BYTES, gate
 
@@ -16,7 +17,9 @@ def through_gate(method, path, body=b"", superlink=None):
 
     async def call():
         behind = httpx.MockTransport(superlink or record)
-        app = gate(httpx.AsyncClient(transport=behind, base_url="https://superlink.test"))
+        app = gate(
+            httpx.AsyncClient(transport=behind, base_url="https://superlink.test"), lambda: 2**40
+        )
         transport = httpx.ASGITransport(app)
         async with httpx.AsyncClient(transport=transport, base_url="https://gate.test") as node:
             return await node.request(method, path, content=body, headers={"signature": "s"})
@@ -59,3 +62,28 @@ def test_a_superlink_that_is_down_gets_a_status_that_nodes_retry():
         raise httpx.ConnectError("refused")
 
     assert through_gate("POST", "/v1/fleet/get-run", superlink=down)[0].status_code == 502
+
+
+def test_the_parts_of_one_reply_count_together_and_only_against_the_node_that_signed_them():
+    def superlink(request):
+        return httpx.Response(401 if request.content.startswith(b"forged") else 200)
+
+    behind = httpx.AsyncClient(transport=httpx.MockTransport(superlink), base_url="https://a.test")
+    transport = httpx.ASGITransport(gate(behind, lambda: 100))
+
+    async def post(node, call, body):
+        async with httpx.AsyncClient(transport=transport, base_url="https://gate.test") as client:
+            headers = {FLEET_HTTP_PUBLIC_KEY_HEADER: node}
+            return await client.post(f"/v1/fleet/{call}", content=body, headers=headers)
+
+    for node, call, body, status in [
+        ("a", "push-messages", bytes(101), 413),
+        ("a", "push-object", b"forged" * 15, 401),
+        ("a", "push-object", bytes(60), 200),
+        ("b", "push-object", bytes(60), 200),
+        ("a", "push-messages", b"forged", 401),
+        ("a", "push-object", bytes(41), 413),
+        ("a", "push-messages", bytes(60), 200),
+        ("a", "push-object", bytes(100), 200),
+    ]:
+        assert asyncio.run(post(node, call, body)).status_code == status

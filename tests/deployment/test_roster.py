@@ -2,10 +2,11 @@
 
 import numpy as np
 import pytest
-from federation import charged, summary
+from federation import charged, summary, weights
 from in_process import InProcess
 
-from fedgd.errors import FedgdError
+from fedgd.block import Block
+from fedgd.errors import DivergenceError, FedgdError
 
 NO_NOISE = {"privacy": None}
 
@@ -98,3 +99,20 @@ def test_a_resumed_run_keeps_no_report_that_understates_its_epsilon(tmp_path, ca
     with pytest.raises(SystemExit):
         grid.train()
     assert not {"summary.json", "report.html"} & {p.name for p in grid.server.runs.glob("*/*")}
+
+
+def test_a_huge_reply_leaves_a_checkpoint_that_the_run_goes_on_from(tmp_path, monkeypatch):
+    def false(block, *request):
+        return answer(block, *request).astype(float) + 1e150 * (grid.round == 5)
+
+    grid = InProcess(tmp_path, settings={"server.radius": float("inf"), "server.step": 1e10})
+    answer = Block.answer
+    with monkeypatch.context() as patch:
+        patch.setattr(Block, "answer", false)
+        with pytest.raises(DivergenceError):
+            grid.train()
+    assert (grid.server.runs / "first" / "checkpoint.safetensors").exists()
+    result = grid.train()
+    assert [charged(folder) for folder in grid.nodes.values()] == [12] * 3
+    assert result.summary["privacy"]["epsilon"] == pytest.approx(2, rel=0.003)
+    assert np.abs(weights(result.folder)).max() < 1e20

@@ -3,12 +3,14 @@
 import json
 import os
 import re
+import shutil
 import signal
 import ssl
 import subprocess
 import sys
 from pathlib import Path
 
+import grpc
 import httpx
 import numpy as np
 import pytest
@@ -24,16 +26,17 @@ from federation import (
     weights,
 )
 from in_process import CLINICS, EXACT, edit
-from safetensors.numpy import load_file, save_file
 
 import fedgd
+from fedgd.deployment import frames
 from fedgd.deployment.keys import node_identity
 from fedgd.deployment.services import NO_CONTACTS
 from fedgd.scenario.files import to_toml
 
 pytestmark = [pytest.mark.slow, pytest.mark.loopback]
 
-ROOT = Path(__file__).parents[2]
+HERE = Path(__file__).parent
+ROOT = HERE.parents[1]
 
 
 @pytest.fixture(scope="module")
@@ -41,42 +44,126 @@ def in_process(tmp_path_factory):
     return weights(fedgd.run(EXACT, out=tmp_path_factory.mktemp("local")).folder)
 
 
-def test_streamed_and_stock_messages_give_the_simulations_weights(tmp_path, in_process):
-    with Federation(tmp_path, EXACT, nodes=2) as site:
+@pytest.fixture(scope="module")
+def pair(tmp_path_factory):
+    """A server and two nodes, which several tests share since they take long to start."""
+    with Federation(tmp_path_factory.mktemp("pair"), EXACT, nodes=2) as site:
         site.start_server()
         site.start_nodes()
-        streamed = site.run()
-        edit(site.server / "scenario.toml", 'transport = "stream"', 'transport = "messages"')
-        stock = site.run()
-        edit(site.server / "scenario.toml", 'transport = "messages"', 'transport = "stream"')
-        rows = site.nodes["node-2"] / "rows.safetensors"
-        save_file({"x": load_file(rows)["x"] * np.nan, "y": load_file(rows)["y"]}, rows)
-        (fault,) = summary(site.run())["faults"]
-        until(lambda: "Round 1, node node-2: a reply that is not finite" in site.log("server"))
-    assert (fault["rounds"], fault["lost"]) == (3, True)
-    for folder in (streamed, stock):
-        np.testing.assert_allclose(weights(folder), in_process, rtol=1e-10)
-        assert summary(folder)["faults"] == []
-        assert (folder / "report.html").exists()
+        yield site
 
 
-def test_only_known_nodes_get_in_and_only_to_the_fleet_api(tmp_path):
-    with Federation(tmp_path, CLINICS) as site:
+@pytest.mark.parametrize("transport", ["stream", "messages"])
+def test_each_transport_gives_the_simulations_weights(pair, transport, in_process):
+    shutil.copy(ROOT / "clients/app.py", pair.server / "app/clients/app.py")
+    folder = pair.run({"deployment.transport": transport})
+    np.testing.assert_allclose(weights(folder), in_process, rtol=1e-10)
+    assert summary(folder)["faults"] == []
+    assert (folder / "report.html").exists()
+
+
+FAULTS = {
+    "stream": {
+        ("node-1", 1): ("not finite", "a reply that is not finite"),
+        ("node-2", 2): ("repeated", None),
+        ("node-1", 3): ("garbled", "no sum (its reply is malformed"),
+        ("node-2", 5): ("oversized", "no sum (its stream broke, or its reply was over the limit"),
+        ("node-1", 7): ("late", "no sum (none came in time)"),
+    },
+    "messages": {
+        ("node-1", 1): ("unreadable", "no sum (its reply is malformed)"),
+        ("node-1", 2): ("late", "no sum (none came in time)"),
+        ("node-2", 2): ("oversized", "no sum (its reply broke off, or was over the limit"),
+        ("node-2", 3): ("replayed", "a late reply, for round 2"),
+    },
+}
+"""What a node does in a round, and why the server says that it lost that reply."""
+
+
+@pytest.mark.parametrize(("transport", "timeout"), [("stream", 5.0), ("messages", 20.0)])
+def test_bad_replies_are_left_out_and_their_nodes_named(pair, transport, timeout):
+    faults, rounds = FAULTS[transport], {"stream": 8, "messages": 3}[transport]
+    shutil.copy(HERE / "faulty_app.py", pair.server / "app/clients/app.py")
+    for name, node in pair.nodes.items():
+        own = {round: fault for (who, round), (fault, _) in faults.items() if who == name}
+        (node / "faults.json").write_text(json.dumps(own))
+    folder = pair.run(
+        {
+            "rounds": rounds,
+            "server.radius": 1000.0,
+            "deployment.transport": transport,
+            "deployment.timeout": timeout,
+        }
+    )
+    told = folder.with_suffix(".log").read_text()
+    lost = {when: reason for when, (_, reason) in faults.items() if reason}
+    for (name, round), reason in lost.items():
+        assert f"Round {round}, node {name}: {reason}" in told
+    assert sum(fault["rounds"] for fault in summary(folder)["faults"]) == len(lost)
+    if transport == "stream":
+        assert "Node node-2: a repeated reply was dropped" in told
+        assert "Node node-1: its reply came late and was dropped" in told
+
+    # Momentum on the sums that count and on l2 = 0.01, from zero.
+    w = velocity = 0.0
+    for round in range(1, rounds + 1):
+        counted = sum((name, round) not in lost for name in pair.nodes)
+        velocity = 0.9 * velocity + counted / round + 0.01 * w
+        w -= 0.5 * velocity
+    np.testing.assert_array_equal(weights(folder), np.float32(w))  # as the model is saved
+
+
+def test_only_known_nodes_get_in_and_only_to_the_fleet_api(pair, tmp_path):
+    stranger = shutil.copytree(pair.nodes["node-1"], tmp_path / "stranger")
+    (stranger / "keys" / "private.key").write_bytes(node_identity().private)
+    pair.start_node("stranger", stranger)
+    until(lambda: "Failed to initialize the connection" in pair.log("stranger"))
+    pair.kill("stranger")
+    trusted = ssl.create_default_context(cafile=pair.server / "keys" / "server.crt")
+    with httpx.Client(verify=trusted, trust_env=False, timeout=PATIENCE) as client:
+
+        def status(port, path):
+            headers = {"content-type": "application/protobuf"}
+            return client.post(f"https://127.0.0.1:{port}{path}", headers=headers).status_code
+
+        assert status(pair.superlink_port, "/v1/control/list-runs") == 200
+        assert status(pair.port, "/v1/control/list-runs") == 404
+        assert status(pair.port, "/v1/control/start-run") == 404
+        assert status(pair.port, "/v1/fleet/pull-messages") == 401
+        before = pair.log("server")
+        assert status(pair.port, "/v1/fleet/none") == 404  # as the container's health check asks
+        assert pair.log("server") == before
+
+
+def test_a_node_keeps_to_its_terms_and_its_own_entropy_and_sends_only_sums(tmp_path):
+    seeded = {"rounds": 2, "seed": 1, "clients.batch": 8, "deployment.transport": "messages"}
+    with Federation(tmp_path, CLINICS, seeded, nodes=1) as site:
+        tries = {
+            "less-noise": {"privacy.epsilon": 2.2},
+            "central": {"privacy.trust": "central"},
+            "no-privacy": {"privacy": None},
+            "noise-1": {},
+            "noise-2": {},
+            "open-batches-1": {"privacy": None},
+            "open-batches-2": {"privacy": None},
+        }
+        (site.server / "tries").mkdir()
+        for name, settings in tries.items():
+            (site.server / f"tries/{name}.toml").write_text(site.scenario(settings | {"seed": 1}))
+        shutil.copy(HERE / "demanding_app.py", site.server / "app/server/app.py")
         site.start_server()
-        (site.nodes["client-0"] / "keys" / "private.key").write_bytes(node_identity().private)
-        site.start_nodes("client-0")
-        until(lambda: "Failed to initialize the connection" in site.log("client-0"))
-        trusted = ssl.create_default_context(cafile=site.server / "keys" / "server.crt")
-        with httpx.Client(verify=trusted, trust_env=False, timeout=PATIENCE) as client:
-
-            def status(port, path):
-                headers = {"content-type": "application/protobuf"}
-                return client.post(f"https://127.0.0.1:{port}{path}", headers=headers).status_code
-
-            assert status(site.superlink_port, "/v1/control/list-runs") == 200
-            assert status(site.port, "/v1/control/list-runs") == 404
-            assert status(site.port, "/v1/control/start-run") == 404
-            assert status(site.port, "/v1/fleet/pull-messages") == 401
+        site.start_nodes()
+        site.run()
+        refusals, heard = json.loads(site.outcome()[1])
+    assert {name: re.findall(r"terms\.(\w+)", text) for name, text in refusals.items()} == {
+        "less-noise": ["min_noise_multiplier"],
+        "central": ["central_noise"],
+        "no-privacy": ["no_privacy"],
+    }
+    assert heard == ["first", "round", "stop", "sum"]
+    for drawn in ("noise", "open-batches"):
+        first, second = (weights(site.server / f"runs/{drawn}-{n}") for n in (1, 2))
+        assert (first != second).all()
 
 
 def test_a_run_outlives_its_server_and_then_the_ledger_is_spent(tmp_path):
@@ -98,12 +185,25 @@ def test_a_run_outlives_its_server_and_then_the_ledger_is_spent(tmp_path):
         assert found["rounds"] == rounds
         assert found["privacy"]["epsilon"] == pytest.approx(2, rel=0.003)
 
+        for name in site.nodes:
+            site.stop(name)
+        site.start_nodes()
         site.ask()
         status, message = site.outcome()
         assert status == 2
         assert "raise terms.epsilon in its node.toml" in message
         assert [charged(node) for node in site.nodes.values()] == paid
         assert "Traceback" not in site.log("server") + site.log("run")
+
+
+def uninvited(port):
+    """How the stream answers a node that has no token."""
+    certificate = ssl.get_server_certificate(("127.0.0.1", port)).encode()
+    options = [("grpc.ssl_target_name_override", frames.CERTIFIED_NAME)]
+    credentials = grpc.ssl_channel_credentials(certificate)
+    with grpc.secure_channel(f"127.0.0.1:{port}", credentials, options) as channel:
+        call = channel.stream_stream(f"/{frames.SERVICE}/{frames.METHOD}")
+        return call(iter(()), timeout=PATIENCE).code()
 
 
 def test_a_run_goes_on_without_a_late_a_frozen_and_a_killed_node(tmp_path):
@@ -118,6 +218,7 @@ def test_a_run_goes_on_without_a_late_a_frozen_and_a_killed_node(tmp_path):
         site.start_nodes("client-0", "client-1")
         folder = site.ask()
         takes_part("client-0")
+        assert uninvited(site.stream_port) == grpc.StatusCode.UNAUTHENTICATED
         site.start_nodes("client-2")
         takes_part("client-2")
 
@@ -132,8 +233,7 @@ def test_a_run_goes_on_without_a_late_a_frozen_and_a_killed_node(tmp_path):
         takes_part("client-2")
 
         for name in ("client-1", "client-2"):
-            site.processes[name].terminate()
-            site.processes[name].wait(PATIENCE)
+            site.stop(name)
         # The run is waiting for them now. Started again with less patience, it gives up.
         site.kill("server")
         edit(site.server / "scenario.toml", f"wait = {PATIENCE}.0", "wait = 0.5")

@@ -138,6 +138,17 @@ def test_an_oversized_reply_is_refused_and_the_node_is_invited_again():
         until(lambda: all(r.has_content() for r in grid.send_and_receive([request(11, [3.0])])))
 
 
+def test_nodes_are_invited_though_flower_fails_for_a_while(caplog):
+    flower = Flower(None, [11])
+    failures = [ConnectionError("down")] * 2
+    flower.get_nodes = Mock(
+        side_effect=itertools.chain(failures, itertools.repeat(flower.get_nodes()))
+    )
+    with streamed(flower, 10_000) as grid, by_hand(flower.invitations.get(timeout=60)):
+        until(grid.get_node_ids)
+    assert caplog.text.count("Could not invite the nodes") == 2
+
+
 def test_an_exceptions_text_stays_on_the_node():
     def compute(w, node):
         raise ValueError("patient 17 weighs 93 kg")
@@ -207,7 +218,7 @@ def test_a_broken_stream_fails_its_request_without_waiting():
         threading.Thread(target=lambda: (next(incoming), incoming.cancel())).start()
         (reply,) = grid.send_and_receive([request(11)])
         assert "stream broke" in reply.error.reason
-        until(lambda: not grid.get_node_ids())
+        assert grid.get_node_ids() == []
 
 
 def test_two_runs_cannot_share_a_port():
