@@ -31,7 +31,7 @@ PHASES = {
 }
 BASE = {"rows": 5000, "columns": 20, "clients.count": 20, "rounds": 200, "repeats": 10}
 PRIVATE = {"privacy.epsilon": 2.0}
-SAMPLED = PRIVATE | {"clients.batch": 25}
+SAMPLED = PRIVATE | {"clients.batch": 16}
 CASES = {"base": {"noise.scale": 0.1}, "exact": {"repeats": 1}, "private": PRIVATE}
 CASES |= {"sampled": SAMPLED, "opacus": SAMPLED | {"privacy.backend": "opacus"}}
 for name in ("least-squares", "huber", "softmax", "hinge", "sigmoid"):

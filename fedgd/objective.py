@@ -41,8 +41,8 @@ class Objective:
         return self.l2 / 2 * squares(w)
 
     @cached_property
-    def spectrum(self) -> tuple[Floats, Floats] | None:
-        """The eigenvalues, rising, and eigenvectors of Σ γ_j x_j x_jᵀ, for a linear model."""
+    def gram(self) -> torch.Tensor | None:
+        """Σ γ_j x_j x_jᵀ, for a linear model."""
         model = self.model
         if not isinstance(model, Linear) or model.width > MAX_GRAM_WIDTH:
             return None
@@ -50,15 +50,14 @@ class Objective:
         for part, x, _ in model.scores(model.start()[None], self.rows.x):
             x = model.batch(x[None, None], x[None, None, :, 0]).x[0, 0]
             gram.addmm_(x.T * torch.from_numpy(self.weights[part]), x)
-        values, vectors = torch.linalg.eigh(gram)
-        return values.clamp(min=0).numpy(), vectors.numpy()
+        return gram
 
-    @property
+    @cached_property
     def curvature(self) -> tuple[float, float] | None:
         """Λ_min and Λ. A smallest eigenvalue that is lost in rounding counts as 0."""
-        if self.spectrum is None:
+        if self.gram is None:
             return None
-        least, most = map(float, self.spectrum[0][[0, -1]])
+        least, most = torch.linalg.eigvalsh(self.gram)[[0, -1]].clamp(min=0).tolist()
         return (least if least > 1e-12 * most else 0.0), most
 
     def client_moments(self, w: Floats, sizes: Ints) -> tuple[Floats, Floats]:

@@ -2,10 +2,10 @@
 
 import copy
 import math
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 import numpy as np
+import torch
 from scipy.optimize import OptimizeResult, minimize
 
 from fedgd.models.linear import Linear
@@ -51,12 +51,13 @@ def find_optimum(objective: Objective, radius: float) -> Optimum | None:
     if not convexity and radius == math.inf:
         return None
     w = best = model.start()
+    whitening = _whitening(objective)
     upper, lower = math.inf, 0.0  # every loss is at least 0
     for loss in model.loss.minorants():
         smooth_model = copy.copy(model)
         smooth_model.loss = loss
         smooth = replace(objective, model=smooth_model)
-        w = _solve(smooth, _whitening(objective), w, radius)
+        w = _solve(smooth, whitening, w, radius)
         value, gradient = (part[0] for part in smooth.value_and_gradient(w[None]))
         before, lower = lower, max(lower, value - _room_below(w, gradient, convexity, radius))
         if (reached := float(objective.value(w[None])[0])) < upper:
@@ -77,24 +78,27 @@ def _room_below(w: Floats, gradient: Floats, convexity: float, radius: float) ->
     return -float(gradient @ move + convexity / 2 * move @ move)
 
 
-def _whitening(objective: Objective) -> Callable[[Floats], Floats]:
-    """A symmetric map that evens out the curvature, so that raw columns solve like scaled ones."""
-    if objective.spectrum is None:
-        return lambda v: v
-    values, vectors = objective.spectrum
-    root = np.sqrt(values + objective.l2 + 1e-10 * values[-1] + 1e-300)
-    matrix = (vectors / root) @ vectors.T
-    return lambda v: (v.reshape(-1, len(matrix)) @ matrix).ravel()
+def _whitening(objective: Objective) -> Floats | None:
+    """A, for w = vA. It evens out the curvature, so that raw columns solve like scaled ones."""
+    if (gram := objective.gram) is None:
+        return None
+    identity = torch.eye(len(gram), dtype=gram.dtype)
+    ridge = objective.l2 + 1e-10 * float(gram.trace()) + 1e-300
+    root = torch.linalg.cholesky(gram + ridge * identity)
+    return np.asarray(torch.linalg.solve_triangular(root, identity, upper=False))
 
 
-def _solve(
-    objective: Objective, whiten: Callable[[Floats], Floats], start: Floats, radius: float
-) -> Floats:
+def _solve(objective: Objective, whitening: Floats | None, start: Floats, radius: float) -> Floats:
     """L-BFGS over all of space; then, if that leaves the ball, over its surface."""
     evaluations = np.clip(
         SOLVER_FLOPS / (len(objective.rows) * objective.model.flops_per_row), 20, 1000
     )
     options = {"maxfun": int(evaluations), "ftol": 0, "gtol": 1e-13, "maxcor": 30}
+
+    def whiten(v: Floats, back: bool = False) -> Floats:
+        if whitening is None:
+            return v
+        return (v.reshape(-1, len(whitening)) @ (whitening.T if back else whitening)).ravel()
 
     def descend(origin: Floats, on_surface: bool, limit: float = math.inf) -> Floats:
         def evaluate(v: Floats) -> tuple[float, Floats]:
@@ -103,7 +107,7 @@ def _solve(
             value, gradient = (part[0] for part in objective.value_and_gradient(shrink * w[None]))
             if on_surface:
                 gradient = shrink * (gradient - w * (gradient @ w) / (w @ w))
-            return value, whiten(gradient)
+            return value, whiten(gradient, back=True)
 
         def stop_far_outside(intermediate_result: OptimizeResult) -> None:
             w = origin + whiten(intermediate_result.x)

@@ -162,6 +162,8 @@ class Outcome:
             verdict = judge_rounds(np.arange(len(values)) + 1, values[:, 0], np.array(bound))
         else:
             verdict = judge_repeats(values.mean(axis=0), bound)
+        if verdict.outcome == "inconclusive" and self.trace.pooled is None:
+            verdict = replace(verdict, reason="a deployment is one run, too few for a verdict")
         return found | {"verdict": verdict.outcome, "reason": verdict.reason}
 
     def _probe(self) -> Summary:

@@ -92,7 +92,7 @@ def test_a_solver_that_stops_early_still_has_a_true_certificate(settings, monkey
 
 def test_a_search_that_starts_on_the_surface_finds_a_minimiser_inside():
     plan = plan_for(toy(), {"model.l2": 0.1, "server.radius": 2.0})
-    found = optimum._solve(objective_of(plan, toy()), lambda v: v, np.array([2.0, 0, 0]), 2.0)
+    found = optimum._solve(objective_of(plan, toy()), None, np.array([2.0, 0, 0]), 2.0)
     assert found == pytest.approx([0.3165782831, 0.7628234165, -0.1480928999], abs=1e-6)
 
 
