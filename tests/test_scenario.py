@@ -162,5 +162,5 @@ def test_any_scenario_runs_or_is_refused_and_no_true_bound_is_violated(
 def test_a_clone_without_links_is_explained(tmp_path, monkeypatch):
     (tmp_path / "scenarios").write_text("../scenarios")  # as git writes a link that it cannot make
     monkeypatch.setattr("fedgd.scenario.files.files", lambda package: tmp_path)
-    with pytest.raises(FedgdError, match=r"core\.symlinks"):
+    with pytest.raises(fedgd.FedgdError, match=r"core\.symlinks"):
         load_scenario("default")
