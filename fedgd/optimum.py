@@ -1,12 +1,16 @@
 """f* of a convex objective over a ball, with a certificate that holds however the solver did."""
 
+import contextlib
 import copy
 import math
+import threading
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
 from scipy.optimize import OptimizeResult, minimize
+from threadpoolctl import ThreadpoolController  # type: ignore[import-untyped]
 
 from fedgd.models.linear import Linear
 from fedgd.objective import Objective
@@ -16,6 +20,7 @@ SOLVER_FLOPS = 2e11
 """What one solve may cost. Past it the certificate is wider, and stays true."""
 SOLVED = 1e-6
 """Under this slack, ŵ may stand for the minimiser."""
+_POOLS, _POOLS_LOCK = ThreadpoolController(), threading.RLock()
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,6 +45,17 @@ def project(w: Floats, radius: float) -> Floats:
     return w if length <= radius else w * (radius / length)
 
 
+@contextlib.contextmanager
+def torch_threads_only() -> Iterator[None]:
+    """For code that alternates between torch and numpy's or scipy's linear algebra.
+
+    Each has threads that spin while they wait, and together they run thirty times slower.
+    """
+    with _POOLS_LOCK, _POOLS.limit(limits=1, user_api="blas"):
+        yield
+
+
+@torch_threads_only()
 def find_optimum(objective: Objective, radius: float) -> Optimum | None:
     """None where nothing can be certified: f is not convex, or may have no minimiser."""
     model = objective.model

@@ -9,6 +9,7 @@ from sklearn.datasets import load_breast_cancer
 from sklearn.linear_model import LogisticRegression, Ridge
 from sklearn.svm import LinearSVC
 from support import federation, plan_for, random_federation, toy
+from threadpoolctl import threadpool_info, threadpool_limits
 
 from fedgd import optimum
 from fedgd.losses import LOSSES
@@ -94,6 +95,17 @@ def test_a_search_that_starts_on_the_surface_finds_a_minimiser_inside():
     plan = plan_for(toy(), {"model.l2": 0.1, "server.radius": 2.0})
     found = optimum._solve(objective_of(plan, toy()), None, np.array([2.0, 0, 0]), 2.0)
     assert found == pytest.approx([0.3165782831, 0.7628234165, -0.1480928999], abs=1e-6)
+
+
+def test_the_solver_holds_back_other_threads_only_while_it_works(monkeypatch):
+    def threads():
+        return {pool["num_threads"] for pool in threadpool_info() if pool["user_api"] == "blas"}
+
+    seen = []
+    monkeypatch.setattr(optimum, "_solve", lambda f, _, w, radius: seen.append(threads()) or w + 1)
+    with threadpool_limits(2, "blas"):
+        plan_for(toy(), {"model.l2": 0.1})
+        assert (seen, threads()) == ([{1}], {2})
 
 
 def test_without_a_ball_or_penalty_no_minimiser_is_claimed():

@@ -17,7 +17,7 @@ from fedgd.data.federation import Rows
 from fedgd.models.linear import Linear
 from fedgd.objective import Objective, squares
 from fedgd.observer.draws import Draws, cost_of_a_draw
-from fedgd.optimum import Optimum, find_optimum
+from fedgd.optimum import Optimum, find_optimum, torch_threads_only
 from fedgd.planning import Plan, pooled_objective
 from fedgd.randomness import Floats, Randomness
 
@@ -50,6 +50,7 @@ class Spread:
         return Spread(axes, self.mean @ turn, self.variance @ turn**2)
 
 
+@torch_threads_only()
 def final_gap(plan: Plan, rows: Rows) -> float:
     """The expected gap of the model that a run would save."""
     model, problem = plan.model, plan.problem
