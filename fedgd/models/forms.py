@@ -4,6 +4,7 @@ Tensors lead with `[runs, owners]`. An owner is whatever is clipped as one: a re
 whole batch. A form gives each owner's squared norm and weighted sums over the owners.
 """
 
+import math
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, replace
 
@@ -14,6 +15,8 @@ from fedgd.models.products import product
 
 # Writing one gradient entry and reading it twice costs about this many multiply-adds.
 _COST_OF_AN_ENTRY = 20
+# torch adds squares up one after another, so a longer sum would come out too small.
+_LONGEST_SUM = 1 << 13
 
 
 class Form(ABC):
@@ -38,7 +41,12 @@ class Form(ABC):
         return self
 
 
-def _squares(values: Tensor) -> Tensor:
+def squares(values: Tensor) -> Tensor:
+    """Squared norms along the last axis."""
+    blocks, rest = divmod(values.shape[-1], _LONGEST_SUM)
+    if values.shape[-1] > _LONGEST_SUM:
+        whole = squares(torch.unflatten(values[..., rest:], -1, (blocks, -1))).sum(-1)
+        return whole.add_(squares(values[..., :rest]))
     norms: Tensor = torch.linalg.vector_norm(values, dim=-1)
     return norms.square_()
 
@@ -49,7 +57,7 @@ class Dense(Form):
     """[runs, owners, entries]"""
 
     def squares(self) -> Tensor:
-        return _squares(self.values)
+        return squares(self.values)
 
     def sums(self, weights: Tensor | None, groups: int) -> Tensor:
         values = torch.unflatten(self.values, 1, (groups, -1))
@@ -84,13 +92,20 @@ class Outer(Form):
         """‖Σ g_t a_tᵀ‖² = ⟨a aᵀ, g gᵀ⟩, which never forms the gradient."""
         a, g = self.a, self.g
         if a.shape[2] == 1:
-            inputs = _squares(a) if self.gram is None else self.gram[..., 0]
-            return (_squares(g) * inputs)[..., 0]
+            inputs = squares(a) if self.gram is None else self.gram[..., 0]
+            return (squares(g) * inputs)[..., 0]
         terms = (g @ g.mT).mul_(a @ a.mT if self.gram is None else self.gram)
-        # Large terms can cancel and leave only their rounding error. Adding that error keeps
-        # a long gradient from passing for a short one.
-        largest = terms.diagonal(dim1=2, dim2=3).sqrt().sum(2).square_()
-        return terms.sum((2, 3)).abs_().add_(largest, alpha=4 * torch.finfo(g.dtype).eps)
+        # Large terms can cancel and leave mostly their rounding error, which must not let a long
+        # gradient pass for a short one. Products of n numbers are off by up to nε/2, and in
+        # practice by under 2√n·ε. That is added, and where the worst case matters, float64 decides.
+        unit = terms.diagonal(dim1=2, dim2=3).sqrt().sum(2).square_().mul_(torch.finfo(g.dtype).eps)
+        n, found = a.shape[3] + g.shape[3], terms.sum((2, 3)).abs_()
+        doubtful = unit * (n / 2) > found / 100
+        found.add_(unit, alpha=2 * math.sqrt(n) + 4)
+        if g.dtype != torch.float64 and doubtful.any():
+            exact = Outer(a[doubtful][None].double(), g[doubtful][None].double()).squares()[0]
+            found[doubtful] = exact.to(found) + 4 * unit[doubtful]  # The gradient is rounded too.
+        return found
 
     def _factors(self, weights: Tensor | None, groups: int) -> tuple[Tensor, Tensor]:
         g = self.g if weights is None else self.g * weights[..., None, None]
@@ -130,8 +145,8 @@ class Lookups(Form):
         runs, owners, _, width = self.g.shape
         cells, cell = self._cells(runs * owners).unique(return_inverse=True)
         merged = self.g.new_zeros(len(cells), width).index_add_(0, cell, self.g.flatten(0, 2))
-        squares = self.g.new_zeros(runs * owners)
-        return squares.index_add_(0, cells // self.table_rows, _squares(merged)).view(runs, owners)
+        found = self.g.new_zeros(runs * owners)
+        return found.index_add_(0, cells // self.table_rows, squares(merged)).view(runs, owners)
 
     def sums(self, weights: Tensor | None, groups: int) -> Tensor:
         runs, _, _, width = self.g.shape

@@ -13,6 +13,7 @@ from torch import Tensor
 from fedgd.data.federation import Facts, Rows
 from fedgd.losses import Loss
 from fedgd.models.base import Batch, Constants, Evaluation, Gradients, Model
+from fedgd.models.forms import squares
 from fedgd.models.products import NARROW, by_core, product
 from fedgd.models.vectors import Vectors
 from fedgd.randomness import Floats
@@ -92,7 +93,7 @@ class Linear(Model):
     def batch(self, x: Tensor, y: Tensor) -> Batch:
         """Its x is flat and ends in the intercept's 1."""
         x = F.pad(x.flatten(3), (0, 1), value=1) if self.intercept else x.flatten(3)
-        return Batch(x, y.to(x), torch.linalg.vector_norm(x, dim=3))
+        return Batch(x, y.to(x), squares(x).sqrt_())
 
     def gradients(self, w: Tensor, batch: Batch, seeds: Tensor | None = None) -> Gradients:
         assert batch.norms is not None

@@ -357,7 +357,7 @@ def test_other_draws_follow_the_seed_and_leave_torchs_generator_alone():
 
 
 def test_the_observers_view_is_the_plain_modules_in_eval_mode(monkeypatch):
-    monkeypatch.setattr("fedgd.models.network.model.EVALUATION_FLOATS", 1)
+    monkeypatch.setattr("fedgd.models.network.model.Network.chunk_floats", 1)
     model, _ = network(lambda: head(nn.Conv2d(2, 3, 3), nn.Dropout2d(), shape=IMAGE), IMAGE)
     w, x, y, weights = sample(model, IMAGE, sizes=(150,), shared=True)
     x, y, weights = x[0, 0], y[0, 0], weights[0, 0]

@@ -8,10 +8,10 @@ import torch.nn.functional as F
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
-from zoo import CLASSES, Custom, assert_matches_autograd, head, network
+from zoo import CLASSES, Custom, assert_matches_autograd, head, network, plain_gradients
 
 from fedgd.models import products
-from fedgd.models.forms import Outer
+from fedgd.models.forms import Dense, Outer
 from fedgd.models.network import kernels
 
 quick = settings(max_examples=20, derandomize=True, deadline=None, database=None)
@@ -158,6 +158,40 @@ def test_terms_that_cancel_do_not_hide_a_long_gradient():
     form = Outer(torch.cat([1e4 * a, 1e4 * a + nudge], 2), torch.cat([g, -g], 2))
     truth = (form.g.double().mT @ form.a.double()).square().sum((2, 3))
     assert (form.squares() >= truth).all()
+
+
+@pytest.mark.parametrize("inputs", [784, 3072, 20_000])
+@pytest.mark.parametrize("gap", [0.0, 0.002, 0.05, 0.3])
+def test_nor_do_long_flat_rows_whose_rounding_errors_add_up(inputs, gap):
+    generator = torch.Generator().manual_seed(0)
+    level, g = (torch.rand(1, 200, 1, width, generator=generator) + 0.1 for width in (1, 8))
+    a = torch.cat([level * (1 + gap), level * (1 - gap)], 2).expand(-1, -1, -1, inputs).contiguous()
+    form = Outer(a, torch.cat([g, -g], 2))
+    truth = (form.g.double().mT @ a[..., :1].double()).square().sum((2, 3)) * inputs
+    ratios = form.squares() / truth
+    assert ratios.min() >= 1
+    assert gap < 0.05 or ratios.max() < 1.01
+
+
+def test_the_norm_of_millions_of_entries_is_not_too_small():
+    values = torch.full((1, 2, 10_000_001), 0.1)
+    want = float(values[0, 0, 0]) ** 2 * values.shape[2]
+    assert Dense(values).squares().tolist()[0] == pytest.approx([want] * 2, rel=5e-5)
+
+
+@pytest.mark.parametrize("affine", [True, False])
+@pytest.mark.parametrize("images", [1, 3])
+def test_group_norm_keeps_a_small_variance_beside_a_large_mean(affine, images):
+    def build():
+        return head(nn.Conv2d(1, 16, 3), nn.GroupNorm(16, 16, affine=affine), shape=shape)
+
+    shape = (1, 34, 34)
+    model, module = network(build, shape, dtype=torch.float32)
+    x = 290 + torch.randn(1, 1, images, *shape, generator=torch.Generator().manual_seed(0))
+    w, y = torch.from_numpy(model.start())[None], torch.zeros(1, 1, images, dtype=torch.int64)
+    want = plain_gradients(module.double(), w, x.double(), y).sum(2)
+    got = model.gradients(w, model.batch(x, y)).messages(torch.ones(y.shape)).dense()
+    assert (got - want).norm() < 2e-3 * want.norm()
 
 
 @pytest.mark.filterwarnings("ignore:LSTM with projections")

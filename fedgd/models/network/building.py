@@ -30,6 +30,8 @@ def build_network(scenario: Scenario, facts: Facts) -> Network:
                 f"model.{key} was an object given from Python, which a file cannot hold. Pass it "
                 f'again from Python, or name it as "my_file.py:name".'
             )
+    if torch.is_inference_mode_enabled():
+        raise InputError("A network cannot be trained inside torch.inference_mode().")
     outputs = len(facts.labels) if facts.labels else 1
     with seeded(Randomness(scenario.data.seed).stream("start").seed(), device):
         name, module = _module(scenario, facts.shape, outputs)

@@ -6,17 +6,6 @@ from torch import Tensor
 from fedgd.models.network.sites import Layer, Site, step
 
 
-def _normalised(x: Tensor, groups: int, eps: float) -> tuple[Tensor, Tensor]:
-    """From x[images, channels, places], n[images, places, channels] and 1/σ[images, groups]."""
-    images = x.mT.contiguous()[:, :, None].movedim(3, 1)
-    images = images if x.is_cpu else images.contiguous()  # Only the CPU's takes channels last.
-    count, channels, places = x.shape
-    normal, _, inverse_spread = torch.native_group_norm(
-        images, None, None, count, channels, places, groups, eps
-    )
-    return normal[..., 0].mT, inverse_spread
-
-
 def group_norm(
     input: Tensor,
     num_groups: int,
@@ -26,35 +15,42 @@ def group_norm(
 ) -> Layer | None:
     def apply(x: Tensor, site: Site) -> Tensor:
         runs, channels = len(x), x.shape[3]
-        images = x.detach().reshape(x.shape[:3].numel(), channels, -1)
-        normal, inverse_spread = _normalised(images, num_groups, eps)
-        normal, scale = torch.unflatten(normal, 0, (runs, -1)), site.weight[:, None, None]
+        shape = (runs, x.shape[1] * x.shape[2], -1, channels)
+
+        def by_place(values: Tensor) -> Tensor:
+            return values.movedim(3, -1).reshape(shape)
 
         def as_given(values: Tensor) -> Tensor:
             return values.reshape(*x.shape[:3], *x.shape[4:], channels).movedim(-1, 3)
 
+        def group_means(sums: Tensor) -> Tensor:
+            """From each channel's sum over the places to its group's mean."""
+            grouped = torch.unflatten(sums, 3, (num_groups, -1))
+            return grouped.mean(4, True).div_(x.shape[4:].numel()).expand_as(grouped).flatten(3)
+
+        # Centred first: torch's channels-last kernel loses a small variance beside a large mean.
+        given = by_place(x.detach())
+        centred = given - group_means(given.sum(2, True))
+        spare = centred.square()
+        inverse_spread = (group_means(spare.sum(2, True)) + eps).rsqrt_()
+        factor = inverse_spread * site.weight[:, None, None]
+
         def forward() -> Tensor:
             if site.bias is None:
-                return as_given(normal * scale)
-            return as_given(site.bias[:, None, None].addcmul(normal, scale))
+                return as_given(torch.mul(centred, factor, out=spare))
+            return as_given(torch.addcmul(site.bias[:, None, None], centred, factor, out=spare))
 
         def backward(g: Tensor, further: bool) -> Tensor | None:
-            """(γg − mean(γg) − n·mean(γgn))/σ, whose means come from the records' own gradients."""
-            g = g.movedim(3, -1).reshape(normal.shape)
-            spare = normal * g
-            sums = spare.sum(2), g.sum(2)
-            site.keep((site.summed(sums[0]), None if site.bias is None else site.summed(sums[1])))
+            """(γg − mean(γg) − n·mean(γgn))/σ, for the normalised n = centred/σ."""
+            g = by_place(g)
+            products = centred * g
+            of_weight, of_bias = products.sum(2, True) * inverse_spread, g.sum(2, True)
+            site.keep((site.summed(of_weight), None if site.bias is None else site.summed(of_bias)))
             if not further:
                 return None
-            grouped = (runs, -1, 1, num_groups, channels // num_groups)
-            factor = inverse_spread.view(*grouped[:-1], 1) * scale.view(grouped)
-            share = factor / -normal.shape[2]
-            slope, shift = (
-                (share * each.view(grouped)).mean(4, True).expand_as(factor).flatten(3)
-                for each in sums
-            )
-            torch.addcmul(shift, normal, slope, out=spare)
-            return as_given(spare.addcmul_(g, factor.flatten(3)))
+            slope = group_means(-factor * of_weight) * inverse_spread
+            torch.addcmul(group_means(-factor * of_bias), centred, slope, out=products)
+            return as_given(products.addcmul_(g, factor))
 
         return step(x, site, forward, backward)
 

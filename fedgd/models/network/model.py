@@ -15,7 +15,7 @@ from fedgd.data.federation import Facts, Rows
 from fedgd.errors import InputError
 from fedgd.models.base import Batch, Evaluation, Gradients, Model
 from fedgd.models.copies import Parts
-from fedgd.models.forms import Form, Outer
+from fedgd.models.forms import Form, Outer, squares
 from fedgd.models.internals import was_written
 from fedgd.models.network.architectures import describe
 from fedgd.models.network.dropout import seeded
@@ -85,7 +85,7 @@ class Network(Model):
 
     def batch(self, x: Tensor, y: Tensor) -> Batch:
         x = self._coded(x)
-        norms = torch.linalg.vector_norm(x.flatten(3), dim=3) if self.reads_grams else None
+        norms = squares(x.flatten(3)).sqrt_() if self.reads_grams else None
         return Batch(x, y, norms)
 
     def _coded(self, x: Tensor) -> Tensor:

@@ -71,6 +71,12 @@ class Pass(ABC):
         """
 
 
+def _plainly(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    if func is F.group_norm:  # On channels last it loses a small variance beside a large mean.
+        args = (args[0].contiguous(), *args[1:])
+    return func(*args, **kwargs)
+
+
 class ChannelsLastMode(TorchFunctionMode):
     """Lets a module that was written for contiguous images run on channels-last ones."""
 
@@ -81,7 +87,7 @@ class ChannelsLastMode(TorchFunctionMode):
 
     def call(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         faster = kernel(func, args, kwargs)
-        return faster(args[0]) if faster else func(*args, **kwargs)
+        return faster(args[0]) if faster else _plainly(func, args, kwargs)
 
 
 class LayerMode(ChannelsLastMode):
@@ -121,7 +127,7 @@ class _Dispatch(LayerMode):
         elif func is F.scaled_dot_product_attention:
             with sdpa_kernel(SDPBackend.MATH):  # vmap would loop over the fused kernels.
                 return func(*args, **kwargs)
-        return func(*args, **kwargs)
+        return _plainly(func, args, kwargs)
 
     def _site(self, layer: Layer) -> Site:
         names = [self.layout.name_of(p) for p in (layer.weight, layer.bias)]
