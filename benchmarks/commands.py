@@ -1,6 +1,6 @@
 """Whole commands, from start to exit, beside the imports that none of them can avoid.
 
-python benchmarks/commands.py [--turns N] [WORD ...]     the commands that have any of these words
+python benchmarks/commands.py [--turns N] [default] [others] [table]
 """
 
 import argparse
@@ -15,21 +15,17 @@ from pathlib import Path
 import numpy as np
 
 FLOOR = "import torch, flwr"
-# In an order in which each finds the files that it needs.
-COMMANDS = (
-    "--help",
-    "list",
-    "plan",
-    "plan --set clients.batch=16",
-    "run",
-    "audit",
-    "sweep --over privacy.epsilon=0.25,0.5,1,2,4,8,16,32 --set repeats=20 --set rounds=1000",
-    "init table.csv --target x0",
-    "run table.toml --out table",
-    "report table",
-    "predict table table.csv",
-    "deploy containers --out project",
-)
+STUDY = "--over privacy.epsilon=0.25,0.5,1,2,4,8,16,32 --set repeats=20 --set rounds=1000"
+PARTS = {
+    "default": ("--help", "list", "plan", "plan --set clients.batch=16", "run"),
+    "others": ("audit", f"sweep {STUDY}", "deploy containers --out project"),
+    "table": (
+        "init table.csv --target x0",
+        "run table.toml --out table",
+        "report table",
+        "predict table table.csv",
+    ),
+}
 
 
 def measure(arguments, folder):
@@ -43,11 +39,11 @@ def measure(arguments, folder):
 
 def main():
     parser = argparse.ArgumentParser(usage=__doc__)
-    parser.add_argument("words", nargs="*", default=[""])
+    parser.add_argument("parts", nargs="*", default=[*PARTS])
     parser.add_argument("--turns", type=int, default=3)
     asked = parser.parse_args()
     chosen = {FLOOR: ["-c", FLOOR]}
-    chosen |= {c: ["-m", "fedgd", *c.split()] for c in COMMANDS if any(w in c for w in asked.words)}
+    chosen |= {c: ["-m", "fedgd", *c.split()] for part in asked.parts for c in PARTS[part]}
     rows, header = np.random.default_rng(0).random((10_000, 10)), "x0,x1,x2,x3,x4,x5,x6,x7,x8,x9"
     turns = []
     for _ in range(asked.turns):  # in turn, so that a slow spell of the machine falls on all alike
