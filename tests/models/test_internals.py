@@ -1,0 +1,25 @@
+"""Each use of torch's private API, by itself: elsewhere a failure may only pick a slower way."""
+
+import torch
+
+from fedgd.models.internals import for_all, has_gradient_hooks, was_written
+
+
+def test_a_function_sees_the_whole_of_nested_vmaps():
+    x = torch.arange(24.0).view(2, 3, 4)
+    inside = torch.vmap(torch.vmap(lambda row: for_all(row, (2, 3), lambda whole: whole.cumsum(1))))
+    assert torch.equal(inside(x), x.cumsum(1))
+
+
+def test_a_write_through_a_view_shows_even_if_it_changes_nothing():
+    x = torch.ones(3)
+    assert not was_written(x)
+    x[:1].relu_()
+    assert was_written(x)
+
+
+def test_a_hook_on_a_parameter_shows():
+    parameter = torch.nn.Parameter(torch.ones(3))
+    assert not has_gradient_hooks(parameter)
+    parameter.register_hook(torch.neg)
+    assert has_gradient_hooks(parameter)
