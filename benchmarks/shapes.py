@@ -23,8 +23,8 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 import fedgd
-from fedgd.allocator import keep_freed_memory
 from fedgd.models.network.architectures import cnn, mlp
+from fedgd.node.allocator import keep_freed_memory
 
 GREY, COLOUR, SERIES, CLASSES = (1, 28, 28), (3, 32, 32), (1, 28, 28), 10
 TURNS, WARM_UP, ROUNDS = 2, 2, 5

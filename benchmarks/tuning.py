@@ -16,17 +16,18 @@ from pathlib import Path
 
 import numpy as np
 
-from fedgd import load_scenario, tuning
+from fedgd import load_scenario
 from fedgd.data import load_federation
 from fedgd.data.federation import Rows
-from fedgd.descent import Descent
 from fedgd.models import build_model
 from fedgd.observer.trace import Trace
 from fedgd.outcome import Outcome
 from fedgd.planning import make_plan
 from fedgd.randomness import Randomness
-from fedgd.stack import Stack, stackable
+from fedgd.rounds.descent import Descent
+from fedgd.rounds.stack import Stack, stackable
 from fedgd.studies.batch import descend
+from fedgd.theory import tuning
 
 EPSILONS = (0.5, 1.0, 4.0)
 ROUNDS = (10, 30, 100, 300, 1000)

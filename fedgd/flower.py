@@ -29,17 +29,17 @@ from flwr.serverapp import Grid
 from flwr.serverapp.strategy import FedAvg
 
 from fedgd import folder
-from fedgd.cohorts import ABSENT
 from fedgd.data.federation import Facts
-from fedgd.descent import Descent
 from fedgd.errors import InputError
+from fedgd.gradient.cohorts import ABSENT
 from fedgd.models import build_model
 from fedgd.models.base import clip_factors
 from fedgd.planning import Plan, make_plan
 from fedgd.randomness import Floats, Randomness
+from fedgd.rounds.descent import Descent
+from fedgd.rounds.stack import Stack
+from fedgd.rounds.wire import REFUSED
 from fedgd.scenario.files import load_scenario
-from fedgd.stack import Stack
-from fedgd.wire import REFUSED
 
 
 def _plan(size: int, clients: int, settings: dict[str, Any]) -> Plan:

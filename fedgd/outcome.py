@@ -5,8 +5,6 @@ from dataclasses import asdict, dataclass, replace
 
 import numpy as np
 
-from fedgd.bounds import BY_NAME, Bound, second_moment_bound
-from fedgd.descent import Descent
 from fedgd.models.linear import Linear
 from fedgd.observer.bias import Probe
 from fedgd.observer.trace import Trace
@@ -14,8 +12,10 @@ from fedgd.planning import Plan
 from fedgd.promise import describe_optimum, promise, strict
 from fedgd.randomness import Floats, Ints
 from fedgd.reporting.findings import Summary
-from fedgd.server import Fault
-from fedgd.verdict import Verdict, judge_repeats, judge_rounds
+from fedgd.rounds.descent import Descent
+from fedgd.rounds.server import Fault
+from fedgd.theory.bounds import BY_NAME, Bound, second_moment_bound
+from fedgd.theory.verdict import Verdict, judge_repeats, judge_rounds
 
 Columns = dict[str, Floats]
 """One value a round, NaN where there is none."""

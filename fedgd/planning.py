@@ -7,23 +7,23 @@ from functools import cached_property
 
 import numpy as np
 
-from fedgd import bounds, tuning
-from fedgd.batches import Batches
-from fedgd.bounds import Bound
-from fedgd.cohorts import Cohorts
 from fedgd.data.federation import Facts, Rows
 from fedgd.errors import InputError
-from fedgd.estimator import Estimator
+from fedgd.gradient.batches import Batches
+from fedgd.gradient.cohorts import Cohorts
+from fedgd.gradient.estimator import Estimator
+from fedgd.gradient.perturbations import noise_stage
 from fedgd.models.base import Model
 from fedgd.models.linear import Linear
-from fedgd.objective import Objective
-from fedgd.optimum import Optimum, find_optimum
-from fedgd.perturbations import noise_stage
 from fedgd.privacy.mechanism import Mechanism, build_mechanism, check_combination, with_quorum
-from fedgd.problem import Problem, describe_problem, with_waypoints
 from fedgd.randomness import Floats
 from fedgd.scenario import Scenario
-from fedgd.verdict import REPEATS_FOR_A_VERDICT
+from fedgd.theory import bounds, tuning
+from fedgd.theory.bounds import Bound
+from fedgd.theory.objective import Objective
+from fedgd.theory.optimum import Optimum, find_optimum
+from fedgd.theory.problem import Problem, describe_problem, with_waypoints
+from fedgd.theory.verdict import REPEATS_FOR_A_VERDICT
 
 MAX_NUMBERS = 250_000_000
 """The largest table that a run keeps: repeats × parameters, × clients or × rounds."""

@@ -6,14 +6,14 @@ from typing import Any
 
 import numpy as np
 
-from fedgd.bounds import BOUNDS, Bound, finite_second_moment, second_moment_bound, tightest
 from fedgd.data.federation import Federation
 from fedgd.folder import FORMAT
-from fedgd.optimum import Optimum
 from fedgd.planning import Plan
 from fedgd.privacy.statement import neighbours, statement
-from fedgd.problem import Problem
 from fedgd.reporting.findings import Summary
+from fedgd.theory.bounds import BOUNDS, Bound, finite_second_moment, second_moment_bound, tightest
+from fedgd.theory.optimum import Optimum
+from fedgd.theory.problem import Problem
 
 
 def strict(value: Any) -> Any:

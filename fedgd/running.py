@@ -13,9 +13,9 @@ from fedgd import checkpoint, folder
 from fedgd.data.federation import Federation
 from fedgd.errors import InputError, nearest
 from fedgd.result import Result
+from fedgd.rounds.stack import Stack
 from fedgd.scenario.files import Source, load_scenario
 from fedgd.simulation import finished, local_grid, prepare
-from fedgd.stack import Stack
 from fedgd.training import OnRound, Training
 
 

@@ -8,19 +8,19 @@ import safetensors.torch
 from flwr.serverapp import Grid
 
 from fedgd import folder
-from fedgd.block import Block
-from fedgd.client import client_app
 from fedgd.data import load_federation
 from fedgd.data.federation import Federation
 from fedgd.errors import InputError
-from fedgd.grid import LocalGrid
 from fedgd.models import build_model
+from fedgd.node.block import Block
+from fedgd.node.client import client_app
 from fedgd.planning import Plan, make_plan
 from fedgd.privacy.mechanism import check_combination
 from fedgd.randomness import Randomness
 from fedgd.result import Result
+from fedgd.rounds.grid import LocalGrid
+from fedgd.rounds.stack import Stack
 from fedgd.scenario import Scenario
-from fedgd.stack import Stack
 
 
 def prepare(scenario: Scenario) -> tuple[Plan, Federation]:

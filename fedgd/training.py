@@ -15,17 +15,17 @@ from flwr.serverapp import Grid
 from fedgd import checkpoint, folder
 from fedgd.data import fingerprint
 from fedgd.data.federation import Federation
-from fedgd.descent import Descent
 from fedgd.errors import DivergenceError, FedgdError, InputError, Interrupted
-from fedgd.grid import SERVER, context
 from fedgd.observer.trace import Trace
 from fedgd.outcome import Outcome
 from fedgd.planning import Plan
 from fedgd.randomness import Randomness
 from fedgd.result import Result
+from fedgd.rounds.descent import Descent
+from fedgd.rounds.grid import SERVER, context
+from fedgd.rounds.server import Fault, NoisyDescent, server_app
+from fedgd.rounds.stack import Stack
 from fedgd.scenario.files import to_toml
-from fedgd.server import Fault, NoisyDescent, server_app
-from fedgd.stack import Stack
 
 CHECKPOINT_SECONDS = 1.0
 CHECKPOINT_SHARE = 0.05

@@ -7,7 +7,7 @@ from opacus.accountants import PRVAccountant
 from scipy.stats import binom
 
 import fedgd
-from fedgd.cohorts import Cohorts
+from fedgd.gradient.cohorts import Cohorts
 from fedgd.privacy import accounting
 from fedgd.privacy.account import Account, Exposures
 from fedgd.privacy.accounting import Release, composed_epsilon, epsilon, epsilon_curve

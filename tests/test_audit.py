@@ -1,9 +1,10 @@
 import pytest
 
 import fedgd
-from fedgd import auditing, summing
+from fedgd import auditing
 from fedgd.auditing.attack import epsilon_from, error_rate, tau_from
 from fedgd.models import base, linear
+from fedgd.node import summing
 from fedgd.randomness import Randomness, Stream
 
 SCENARIO = {

@@ -4,10 +4,10 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from fedgd import bounds
-from fedgd.bounds import BOUNDS, BY_NAME
-from fedgd.problem import Problem
-from fedgd.verdict import examine_errors, judge_repeats, judge_rounds, log_evidence
+from fedgd.theory import bounds
+from fedgd.theory.bounds import BOUNDS, BY_NAME
+from fedgd.theory.problem import Problem
+from fedgd.theory.verdict import examine_errors, judge_repeats, judge_rounds, log_evidence
 
 REFERENCE = Problem(
     rounds=100, step=0.1, convex=True, smoothness=2, strong_convexity=0.5, distance=2,

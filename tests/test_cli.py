@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from fedgd import cli
-from fedgd.perturbations import Gaussian
+from fedgd.gradient.perturbations import Gaussian
 
 WATCHED = """
 import json, runpy, sys

@@ -5,13 +5,22 @@ import pytest
 import torch
 from support import assert_mean, federation, plan_for, random_federation
 
-from fedgd.batches import Batches
-from fedgd.cohorts import Cohorts
-from fedgd.estimator import Estimator
+from fedgd.gradient.batches import Batches
+from fedgd.gradient.cohorts import Cohorts
+from fedgd.gradient.estimator import Estimator
+from fedgd.gradient.moments import Moments
+from fedgd.gradient.perturbations import (
+    Duchi,
+    Gaussian,
+    Laplace,
+    Qsgd,
+    RandK,
+    Sphere,
+    Stage,
+    Uniform,
+)
 from fedgd.models.linear import Linear
-from fedgd.moments import Moments
 from fedgd.observer.bias import Probe
-from fedgd.perturbations import Duchi, Gaussian, Laplace, Qsgd, RandK, Sphere, Stage, Uniform
 from fedgd.planning import pooled_objective
 from fedgd.randomness import Randomness
 

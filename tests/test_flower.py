@@ -11,8 +11,8 @@ from flwr.serverapp.strategy import FedAvg
 from support import assert_mean
 
 from fedgd.flower import PrivacyMod, UnbiasedDescent
-from fedgd.grid import SERVER, LocalGrid, context
 from fedgd.privacy.accounting import gaussian_tau
+from fedgd.rounds.grid import SERVER, LocalGrid, context
 
 
 def grid_of(app, nodes):

@@ -20,8 +20,8 @@ import torch
 
 import fedgd
 from fedgd import folder, training
-from fedgd.block import Block
 from fedgd.errors import Interrupted
+from fedgd.node.block import Block
 
 SCENARIO = {
     "data": {"source": "wine"},

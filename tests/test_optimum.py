@@ -11,11 +11,11 @@ from sklearn.svm import LinearSVC
 from support import federation, plan_for, random_federation, toy
 from threadpoolctl import threadpool_info, threadpool_limits
 
-from fedgd import optimum
 from fedgd.losses import LOSSES
 from fedgd.planning import pooled_objective
 from fedgd.scenario.files import load_scenario
 from fedgd.simulation import prepare
+from fedgd.theory import optimum
 
 
 def objective_of(plan, data):

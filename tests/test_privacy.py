@@ -18,14 +18,14 @@ from support import (
 )
 
 import fedgd
-from fedgd.block import Block
+from fedgd.node.block import Block
 from fedgd.observer.bias import Probe
 from fedgd.privacy.accounting import Release, epsilon
 from fedgd.privacy.mechanism import choose_delta
 from fedgd.randomness import Randomness
 from fedgd.reporting.findings import upward
+from fedgd.rounds.stack import Stack
 from fedgd.scenario import Privacy
-from fedgd.stack import Stack
 
 SIZES = np.array([10, 20, 30, 40])
 BASE = {"privacy.noise_multiplier": 3.0, "privacy.clip": 0.5, "server.step": 0.1, "rounds": 20}

@@ -19,16 +19,17 @@ from support import (
 )
 
 import fedgd
-from fedgd import bounds, wire
-from fedgd.cohorts import Cohorts
-from fedgd.descent import Descent
+from fedgd.gradient.cohorts import Cohorts
+from fedgd.gradient.perturbations import Gaussian
 from fedgd.observer.bias import Probe
-from fedgd.perturbations import Gaussian
 from fedgd.randomness import Randomness
+from fedgd.rounds import wire
+from fedgd.rounds.descent import Descent
+from fedgd.rounds.server import NoisyDescent
+from fedgd.rounds.stack import Stack
 from fedgd.scenario.files import load_scenario
-from fedgd.server import NoisyDescent
 from fedgd.simulation import local_grid, prepare
-from fedgd.stack import Stack
+from fedgd.theory import bounds
 
 QUADRATIC = {
     "data": {"source": "quadratic", "dimension": 2, "condition": 10.0, "start": [1.0, 2.0]},

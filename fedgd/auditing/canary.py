@@ -6,8 +6,8 @@ from dataclasses import replace
 import numpy as np
 from torch import Tensor
 
-from fedgd.cohorts import ABSENT
 from fedgd.data.federation import Rows
+from fedgd.gradient.cohorts import ABSENT
 from fedgd.losses import Loss
 from fedgd.models.linear import Linear
 from fedgd.observer.draws import Draws

@@ -8,20 +8,20 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from fedgd.block import Block
-from fedgd.cohorts import ABSENT
 from fedgd.data.federation import Facts, Rows
 from fedgd.deployment.folders import NodeFolder, Terms
 from fedgd.deployment.ledger import UNPROTECTED, Ledger, Uses
 from fedgd.errors import InputError
+from fedgd.gradient.cohorts import ABSENT
 from fedgd.models import build_model
+from fedgd.node.block import Block
 from fedgd.planning import Plan, make_plan
 from fedgd.privacy.accounting import Release
 from fedgd.privacy.mechanism import Mechanism
 from fedgd.privacy.statement import neighbours
 from fedgd.randomness import Ints, Randomness
+from fedgd.rounds.stack import Stack
 from fedgd.scenario import Scenario
-from fedgd.stack import Stack
 
 
 def deployed(scenario: Scenario) -> Scenario:

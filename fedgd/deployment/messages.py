@@ -13,8 +13,8 @@ from typing import Any
 from flwr.app import Error, Message, RecordDict
 from flwr.serverapp import Grid
 
-from fedgd.grid import SERVER, BasicGrid
-from fedgd.wire import UNAVAILABLE
+from fedgd.rounds.grid import SERVER, BasicGrid
+from fedgd.rounds.wire import UNAVAILABLE
 
 LOOK_SECONDS = 0.25
 DOWNLOAD_SECONDS = 2.0

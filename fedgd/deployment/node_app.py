@@ -11,7 +11,6 @@ from flwr.app import Context, Error, Message
 from flwr.clientapp import ClientApp
 from flwr.clientapp.typing import ClientAppCallable
 
-from fedgd.client import Host, client_app
 from fedgd.data.federation import Facts, Rows
 from fedgd.data.nodes import load_node
 from fedgd.deployment import partitions
@@ -21,9 +20,10 @@ from fedgd.deployment.roster import RUN
 from fedgd.deployment.stored import moved_model, read_facts, read_rows, shared_digest
 from fedgd.deployment.stream_node import accept_streams
 from fedgd.errors import FedgdError, InputError
+from fedgd.node.client import Host, client_app
+from fedgd.rounds.wire import FAILED, REFUSED, printable
 from fedgd.scenario import Scenario
 from fedgd.scenario.files import load_scenario
-from fedgd.wire import FAILED, REFUSED, printable
 
 log = logging.getLogger(__name__)
 

@@ -7,14 +7,14 @@ import numpy as np
 from flwr.app import Context
 from numpy.typing import NDArray
 
-from fedgd.block import Block
-from fedgd.client import Host
 from fedgd.data.federation import Federation, Rows
+from fedgd.node.block import Block
+from fedgd.node.client import Host
 from fedgd.randomness import Ints, Randomness
+from fedgd.rounds.stack import Stack
 from fedgd.scenario import Scenario
 from fedgd.scenario.files import load_scenario
 from fedgd.simulation import prepare
-from fedgd.stack import Stack
 
 
 def deal(sizes: Ints, nodes: int) -> list[range]:

@@ -20,17 +20,17 @@ from flwr.clientapp import ClientApp
 from flwr.clientapp.typing import ClientAppCallable
 from flwr.serverapp import Grid, ServerApp
 
-from fedgd import wire
-from fedgd.block import Block
-from fedgd.client import client_app
 from fedgd.data.federation import Federation, Rows
 from fedgd.deployment import frames
 from fedgd.deployment.partitions import deal, rows_of
 from fedgd.deployment.stream import streamed
 from fedgd.deployment.stream_node import accept_streams
 from fedgd.errors import FedgdError, InputError
+from fedgd.node.block import Block
+from fedgd.node.client import client_app
 from fedgd.randomness import Randomness
-from fedgd.stack import Stack
+from fedgd.rounds import wire
+from fedgd.rounds.stack import Stack
 
 
 @contextlib.contextmanager

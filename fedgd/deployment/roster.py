@@ -7,10 +7,10 @@ from collections.abc import Iterable, Sequence
 from flwr.app import ConfigRecord, Error, Message, MessageType, RecordDict
 from flwr.serverapp import Grid
 
-from fedgd import wire
 from fedgd.deployment.folders import Member
 from fedgd.errors import BudgetError, FedgdError
-from fedgd.grid import SERVER, BasicGrid
+from fedgd.rounds import wire
+from fedgd.rounds.grid import SERVER, BasicGrid
 from fedgd.scenario import Deployment
 
 log = logging.getLogger(__name__)

@@ -12,7 +12,7 @@ from pathlib import Path
 from flwr.app import ConfigRecord, Context
 from flwr.serverapp import Grid, ServerApp
 
-from fedgd import checkpoint, folder, simulation, terminal, wire
+from fedgd import checkpoint, folder, simulation, terminal
 from fedgd.data.federation import Federation, Rows
 from fedgd.deployment.folders import ServerFolder
 from fedgd.deployment.guard import deployed_plan, landmarks
@@ -25,9 +25,10 @@ from fedgd.deployment.stream import streamed
 from fedgd.errors import DivergenceError, FedgdError
 from fedgd.planning import Plan
 from fedgd.result import Result
+from fedgd.rounds import wire
+from fedgd.rounds.stack import Stack
 from fedgd.scenario import Deployment
 from fedgd.scenario.files import load_scenario, to_toml
-from fedgd.stack import Stack
 from fedgd.training import OnRound, Progress, Training
 
 log = logging.getLogger(__name__)

@@ -23,8 +23,8 @@ from flwr.serverapp import Grid
 from fedgd.deployment import frames
 from fedgd.deployment.keys import server_identity
 from fedgd.errors import FedgdError
-from fedgd.grid import BasicGrid
-from fedgd.wire import UNAVAILABLE, printable
+from fedgd.rounds.grid import BasicGrid
+from fedgd.rounds.wire import UNAVAILABLE, printable
 
 log = logging.getLogger(__name__)
 

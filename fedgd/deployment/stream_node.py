@@ -8,7 +8,7 @@ from flwr.app import Context, Error, Message, RecordDict
 from flwr.clientapp import ClientApp
 
 from fedgd.deployment import frames
-from fedgd.wire import FAILED
+from fedgd.rounds.wire import FAILED
 
 log = logging.getLogger(__name__)
 

@@ -5,11 +5,11 @@ from dataclasses import dataclass
 import numpy as np
 
 from fedgd.data.federation import Rows
-from fedgd.objective import Objective, squares
 from fedgd.observer.draws import Draws, cost_of_a_draw
 from fedgd.planning import Plan
 from fedgd.randomness import Floats, Ints, Randomness
-from fedgd.verdict import BiasTest, examine_errors
+from fedgd.theory.objective import Objective, squares
+from fedgd.theory.verdict import BiasTest, examine_errors
 
 MIN_DRAWS, MAX_DRAWS = 40, 1000
 FLOPS = 4e9

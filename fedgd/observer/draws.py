@@ -4,12 +4,12 @@ from dataclasses import replace
 
 import numpy as np
 
-from fedgd.block import Block
 from fedgd.data.federation import Rows
-from fedgd.descent import complete_gradient
+from fedgd.node.block import Block
 from fedgd.planning import Plan
 from fedgd.randomness import Floats, Ints, Randomness
-from fedgd.stack import Stack
+from fedgd.rounds.descent import complete_gradient
+from fedgd.rounds.stack import Stack
 
 OPACUS_SLOWDOWN = 100
 """Opacus takes one run and one client at a time."""

@@ -8,14 +8,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from fedgd.bounds import BOUNDS, Quantity
 from fedgd.data.federation import Federation, Rows
 from fedgd.models.linear import Linear
-from fedgd.objective import Objective, squares
 from fedgd.observer import schedule
-from fedgd.optimum import Optimum, find_optimum
 from fedgd.planning import Plan, pooled_objective
 from fedgd.randomness import Floats, Ints, Randomness
+from fedgd.theory.bounds import BOUNDS, Quantity
+from fedgd.theory.objective import Objective, squares
+from fedgd.theory.optimum import Optimum, find_optimum
 
 NETWORK_ROWS = 1024
 """A look at a network reads this many training and test rows, the same ones each time."""

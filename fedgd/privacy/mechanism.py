@@ -6,10 +6,10 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from fedgd.batches import Batches
-from fedgd.cohorts import Cohorts, at_least
 from fedgd.errors import BudgetError, InputError
-from fedgd.perturbations import Duchi, Gaussian, Laplace, Stage
+from fedgd.gradient.batches import Batches
+from fedgd.gradient.cohorts import Cohorts, at_least
+from fedgd.gradient.perturbations import Duchi, Gaussian, Laplace, Stage
 from fedgd.privacy.account import Account, Exposures
 from fedgd.privacy.accounting import Release, affordable
 from fedgd.randomness import Floats, Ints

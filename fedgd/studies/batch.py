@@ -10,16 +10,16 @@ from typing import Any
 
 from fedgd import checkpoint, folder
 from fedgd.data.federation import Federation
-from fedgd.descent import Descent
 from fedgd.errors import FedgdError
-from fedgd.grid import SERVER, context
 from fedgd.observer.trace import Trace
 from fedgd.outcome import Outcome
 from fedgd.planning import Plan
 from fedgd.randomness import Randomness
-from fedgd.server import NoisyDescent, server_app
+from fedgd.rounds.descent import Descent
+from fedgd.rounds.grid import SERVER, context
+from fedgd.rounds.server import NoisyDescent, server_app
+from fedgd.rounds.stack import Stack, stackable
 from fedgd.simulation import local_grid
-from fedgd.stack import Stack, stackable
 from fedgd.training import next_checkpoint, refuse_faults
 
 Plans = Mapping[int, Plan]

@@ -15,11 +15,11 @@ import torch
 
 from fedgd.data.federation import Rows
 from fedgd.models.linear import Linear
-from fedgd.objective import Objective, squares
 from fedgd.observer.draws import Draws, cost_of_a_draw
-from fedgd.optimum import Optimum, find_optimum, torch_threads_only
 from fedgd.planning import Plan, pooled_objective
 from fedgd.randomness import Floats, Randomness
+from fedgd.theory.objective import Objective, squares
+from fedgd.theory.optimum import Optimum, find_optimum, torch_threads_only
 
 MAX_PARAMETERS = 1000
 MAX_FLOPS = 1e10

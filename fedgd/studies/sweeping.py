@@ -10,15 +10,12 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from fedgd import checkpoint, folder
-from fedgd.bounds import LAST_GAP
 from fedgd.data import fingerprint, load_federation
 from fedgd.data.federation import Federation
 from fedgd.errors import FedgdError, InputError
 from fedgd.models import build_model
 from fedgd.models.linear import Linear
-from fedgd.objective import Objective
 from fedgd.observer.trace import Trace
-from fedgd.optimum import Optimum, find_optimum
 from fedgd.outcome import Outcome
 from fedgd.planning import Plan, make_plan, pooled_objective
 from fedgd.reporting import findings
@@ -29,7 +26,10 @@ from fedgd.studies import conclusions, reports
 from fedgd.studies.batch import Batcher
 from fedgd.studies.settings import Setting, expand
 from fedgd.studies.study import RECORDS, SCORES, TABLE, Record, Study, read_records
-from fedgd.verdict import REPEATS_FOR_A_VERDICT
+from fedgd.theory.bounds import LAST_GAP
+from fedgd.theory.objective import Objective
+from fedgd.theory.optimum import Optimum, find_optimum
+from fedgd.theory.verdict import REPEATS_FOR_A_VERDICT
 
 if TYPE_CHECKING:
     import pandas

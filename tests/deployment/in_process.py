@@ -8,7 +8,7 @@ from fedgd.deployment import node_app
 from fedgd.deployment.folders import ServerFolder
 from fedgd.deployment.server_app import serve_run
 from fedgd.deployment.writing import deploy
-from fedgd.grid import BasicGrid
+from fedgd.rounds.grid import BasicGrid
 
 CLINICS = {
     "rounds": 12,

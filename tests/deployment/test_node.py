@@ -11,12 +11,12 @@ from flwr.app import ArrayRecord
 from in_process import InProcess, edit
 from scipy.stats import norm
 
-from fedgd import wire
-from fedgd.block import Block
 from fedgd.deployment.folders import Terms
 from fedgd.deployment.ledger import Ledger
 from fedgd.errors import BudgetError, InputError
+from fedgd.node.block import Block
 from fedgd.privacy.accounting import Release
+from fedgd.rounds import wire
 
 
 @pytest.fixture

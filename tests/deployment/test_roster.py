@@ -5,8 +5,8 @@ import pytest
 from federation import charged, summary, weights
 from in_process import InProcess
 
-from fedgd.block import Block
 from fedgd.errors import DivergenceError, FedgdError
+from fedgd.node.block import Block
 
 NO_NOISE = {"privacy": None}
 

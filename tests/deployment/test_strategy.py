@@ -4,15 +4,15 @@ import numpy as np
 import pytest
 from flwr.app import Array, ArrayRecord, ConfigRecord, Error, Message, RecordDict
 
-from fedgd import wire
-from fedgd.descent import Descent
 from fedgd.errors import FedgdError
-from fedgd.grid import SERVER, BasicGrid, context
 from fedgd.randomness import Randomness
+from fedgd.rounds import wire
+from fedgd.rounds.descent import Descent
+from fedgd.rounds.grid import SERVER, BasicGrid, context
+from fedgd.rounds.server import NoisyDescent, server_app
+from fedgd.rounds.stack import Stack
 from fedgd.scenario.files import load_scenario
-from fedgd.server import NoisyDescent, server_app
 from fedgd.simulation import prepare
-from fedgd.stack import Stack
 
 SIZE = 31
 SCENARIO = {

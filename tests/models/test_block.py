@@ -9,13 +9,13 @@ import torch.nn.functional as F
 from torch import nn
 from zoo import Custom
 
-from fedgd.block import Block
-from fedgd.cohorts import ABSENT
+from fedgd.gradient.cohorts import ABSENT
 from fedgd.models.copies import Moved
+from fedgd.node.block import Block
 from fedgd.randomness import Randomness
+from fedgd.rounds.stack import Stack
 from fedgd.scenario.files import load_scenario
 from fedgd.simulation import prepare
-from fedgd.stack import Stack
 
 SIZES, FEATURES, RUNS = (3, 17, 1, 8, 8, 5), 40, 3
 MEMBERS = np.array([[1, 2, 5, ABSENT], [4, 0, 3, 1], [ABSENT, 2, ABSENT, ABSENT]])
@@ -200,7 +200,7 @@ def test_rows_in_place_give_what_gathered_rows_give(batching, monkeypatch):
     block = block_of(scenario(clients={"batch": 4, "batching": batching}))
     answers = []
     for in_place in (True, False):
-        monkeypatch.setattr("fedgd.hosted.Hosted.cheaper_in_place", lambda *_, to=in_place: to)
+        monkeypatch.setattr("fedgd.node.hosted.Hosted.cheaper_in_place", lambda *_, to=in_place: to)
         answers.append(block.answer(1, points(block), MEMBERS))
     assert_close(*answers)
 

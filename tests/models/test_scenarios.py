@@ -11,7 +11,7 @@ from zoo import Custom
 
 import fedgd
 from fedgd.models import build_model
-from fedgd.optimizers import OPTIMIZERS
+from fedgd.rounds.optimizers import OPTIMIZERS
 from fedgd.simulation import prepare
 
 PRIVATE = {"privacy": {"epsilon": 5.0, "clip": 1.0}}

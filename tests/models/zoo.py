@@ -6,11 +6,11 @@ import torch.nn.functional as F
 from torch import nn
 
 from fedgd.data.federation import Facts
-from fedgd.hosted import Clip
 from fedgd.models.network.dropout import seeded
 from fedgd.models.network.model import Network
 from fedgd.models.network.state import copied
-from fedgd.summing import Sum
+from fedgd.node.hosted import Clip
+from fedgd.node.summing import Sum
 
 CPU = torch.device("cpu")
 CLASSES = 3

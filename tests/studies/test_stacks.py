@@ -6,7 +6,7 @@ import pytest
 from fedgd import load_scenario
 from fedgd.data import load_federation
 from fedgd.errors import DivergenceError
-from fedgd.stack import MAX_RUNS, stackable
+from fedgd.rounds.stack import MAX_RUNS, stackable
 from fedgd.studies import batch
 from fedgd.studies.sweeping import Planner
 

@@ -5,8 +5,8 @@ import math
 import pytest
 
 import fedgd
-from fedgd import tuning
 from fedgd.simulation import prepare
+from fedgd.theory import tuning
 
 AUTO = {
     "rounds": "auto",

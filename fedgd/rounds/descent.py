@@ -7,12 +7,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from fedgd.cohorts import ABSENT
 from fedgd.errors import DivergenceError
-from fedgd.objective import squares
-from fedgd.optimizers import OPTIMIZERS, Memory
+from fedgd.gradient.cohorts import ABSENT
 from fedgd.randomness import Floats, Ints, Randomness
-from fedgd.stack import Stack
+from fedgd.rounds.optimizers import OPTIMIZERS, Memory
+from fedgd.rounds.stack import Stack
+from fedgd.theory.objective import squares
 
 FAR = 1e10
 """An iterate this many times further out than the start, the minimiser and 1 has diverged."""

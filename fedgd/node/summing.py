@@ -5,10 +5,10 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from fedgd.hosted import Clip, Piece
+from fedgd.gradient.perturbations import Perturbation
 from fedgd.models.base import Gradients, clip_factors
 from fedgd.models.vectors import Vectors
-from fedgd.perturbations import Perturbation
+from fedgd.node.hosted import Clip, Piece
 from fedgd.randomness import Stream
 
 GradientsOf = Callable[[Piece], Gradients]

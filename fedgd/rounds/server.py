@@ -19,11 +19,11 @@ from flwr.common import log
 from flwr.serverapp import Grid, ServerApp
 from flwr.serverapp.strategy import Strategy
 
-from fedgd import wire
-from fedgd.cohorts import ABSENT
-from fedgd.descent import Descent
 from fedgd.errors import FedgdError
+from fedgd.gradient.cohorts import ABSENT
 from fedgd.randomness import Ints
+from fedgd.rounds import wire
+from fedgd.rounds.descent import Descent
 
 
 @dataclass(frozen=True)

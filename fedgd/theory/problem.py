@@ -6,13 +6,13 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from fedgd.estimator import Estimator
+from fedgd.gradient.estimator import Estimator
 from fedgd.models.base import Model
-from fedgd.objective import Objective
-from fedgd.optimum import SOLVED, Optimum
 from fedgd.randomness import Floats, Ints
 from fedgd.scenario import Scenario
 from fedgd.scenario.training import ScheduleName
+from fedgd.theory.objective import Objective
+from fedgd.theory.optimum import SOLVED, Optimum
 
 FLAT = 1e-100
 """Stands for M where f is constant, as step rules divide by it."""

@@ -12,9 +12,9 @@ from typing import Literal, get_args
 import numpy as np
 from scipy.special import digamma
 
-from fedgd.problem import ROUNDING, SCHEDULES, Problem
 from fedgd.randomness import Floats, Ints
 from fedgd.scenario.training import ScheduleName
+from fedgd.theory.problem import ROUNDING, SCHEDULES, Problem
 
 Measure = Literal["gap", "distance", "gradient", "gradient sum", "descent"]
 """Of one iterate, from the one that says most of a model to the one that says least."""

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from fedgd.errors import InputError, nearest
-from fedgd.moments import Moments
+from fedgd.gradient.moments import Moments
 from fedgd.randomness import Floats, Stream
 from fedgd.scenario import Noise
 

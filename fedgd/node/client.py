@@ -8,8 +8,8 @@ from flwr.clientapp import ClientApp
 from flwr.clientapp.typing import Mod
 from numpy.typing import NDArray
 
-from fedgd import wire
 from fedgd.randomness import Ints
+from fedgd.rounds import wire
 
 
 class Host(Protocol):

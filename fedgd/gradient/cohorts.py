@@ -6,7 +6,7 @@ from functools import cached_property
 import numpy as np
 from scipy.special import bdtr
 
-from fedgd.moments import Moments, times
+from fedgd.gradient.moments import Moments, times
 from fedgd.randomness import Floats, Ints, Stream
 
 ABSENT = -1

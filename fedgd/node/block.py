@@ -11,15 +11,15 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from fedgd.cohorts import ABSENT
 from fedgd.data.federation import Rows
-from fedgd.hosted import Clip, Hosted, Piece
-from fedgd.layout import Selection, envelope
-from fedgd.local import LocalTraining
-from fedgd.perturbations import Gaussian
+from fedgd.gradient.cohorts import ABSENT
+from fedgd.gradient.perturbations import Gaussian
+from fedgd.node.hosted import Clip, Hosted, Piece
+from fedgd.node.layout import Selection, envelope
+from fedgd.node.local import LocalTraining
+from fedgd.node.summing import Sum
 from fedgd.randomness import Floats, Ints, Randomness, Streams
-from fedgd.stack import Stack
-from fedgd.summing import Sum
+from fedgd.rounds.stack import Stack
 
 
 @dataclass(frozen=True, eq=False)

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from fedgd.batches import Batches
-from fedgd.cohorts import Cohorts
-from fedgd.moments import Moments
-from fedgd.perturbations import Stage
+from fedgd.gradient.batches import Batches
+from fedgd.gradient.cohorts import Cohorts
+from fedgd.gradient.moments import Moments
+from fedgd.gradient.perturbations import Stage
 from fedgd.randomness import Ints
 
 

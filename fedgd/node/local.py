@@ -6,15 +6,15 @@ from functools import partial
 import numpy as np
 from torch import Tensor
 
-from fedgd.batches import Batches
 from fedgd.errors import InputError
-from fedgd.hosted import Clip, Hosted
-from fedgd.layout import Selection, envelope
+from fedgd.gradient.batches import Batches
+from fedgd.gradient.perturbations import Perturbation
 from fedgd.models.vectors import Vectors
-from fedgd.perturbations import Perturbation
+from fedgd.node.hosted import Clip, Hosted
+from fedgd.node.layout import Selection, envelope
+from fedgd.node.summing import gathered
 from fedgd.randomness import Floats, Ints, Stream, Streams
-from fedgd.stack import Stack
-from fedgd.summing import gathered
+from fedgd.rounds.stack import Stack
 
 MAX_DRAWN_ROWS = 250_000_000
 

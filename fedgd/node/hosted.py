@@ -10,13 +10,13 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from fedgd.allocator import keep_freed_memory
 from fedgd.data.federation import Rows
-from fedgd.layout import chunks, rounded
 from fedgd.models import gradient_backend
 from fedgd.models.base import Batch, Gradients, find_device
 from fedgd.models.copies import Copies, Parts
 from fedgd.models.linear import Linear
+from fedgd.node.allocator import keep_freed_memory
+from fedgd.node.layout import chunks, rounded
 from fedgd.planning import Plan
 from fedgd.randomness import Floats, Ints, Stream
 

@@ -9,10 +9,10 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from fedgd.estimator import Estimator
+from fedgd.gradient.estimator import Estimator
 from fedgd.models.linear import Linear
-from fedgd.problem import Problem
 from fedgd.scenario import Scenario
+from fedgd.theory.problem import Problem
 
 FEWEST_ROUNDS, MOST_ROUNDS = 10, 2000
 ROUNDS_PER_HORIZON = 6

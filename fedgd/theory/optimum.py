@@ -13,8 +13,8 @@ from scipy.optimize import OptimizeResult, minimize
 from threadpoolctl import ThreadpoolController  # type: ignore[import-untyped]
 
 from fedgd.models.linear import Linear
-from fedgd.objective import Objective
 from fedgd.randomness import Floats
+from fedgd.theory.objective import Objective
 
 SOLVER_FLOPS = 2e11
 """What one solve may cost. Past it the certificate is wider, and stays true."""

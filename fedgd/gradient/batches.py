@@ -6,7 +6,7 @@ from typing import Literal
 
 import numpy as np
 
-from fedgd.moments import Moments, times
+from fedgd.gradient.moments import Moments, times
 from fedgd.randomness import Floats, Ints, Stream
 
 

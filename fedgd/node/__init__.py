@@ -1,0 +1,1 @@
+"""A node's side of a round: a block of clients, from their rows to their sum."""

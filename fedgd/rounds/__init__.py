@@ -1,0 +1,1 @@
+"""The server's side of a round, and the messages and Grid that reach the nodes."""

@@ -1,0 +1,1 @@
+"""What can be certified of the problem, the bounds that follow, and their verdicts."""
