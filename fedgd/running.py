@@ -19,9 +19,7 @@ from fedgd.simulation import finished, local_grid, prepare
 from fedgd.training import OnRound, Training
 
 
-def ray_grid(
-    federation: Federation, stack: Stack, rounds_done: int
-) -> contextlib.AbstractContextManager[Grid]:
+def ray_grid(federation: Federation, stack: Stack) -> contextlib.AbstractContextManager[Grid]:
     from fedgd.deployment import ray_engine
 
     return ray_engine.ray_grid(federation, stack)

@@ -33,7 +33,7 @@ def prepare(scenario: Scenario) -> tuple[Plan, Federation]:
 
 
 @contextlib.contextmanager
-def local_grid(federation: Federation, stack: Stack, rounds_done: int) -> Iterator[Grid]:
+def local_grid(federation: Federation, stack: Stack) -> Iterator[Grid]:
     """One node, which hosts every client."""
     everyone = range(len(federation.facts.sizes))
     block = Block(stack, federation.train, everyone, Randomness(stack.first.scenario.seed))

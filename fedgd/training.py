@@ -47,8 +47,8 @@ class Progress:
     test_accuracy: float | None = None
 
 
-Connect = Callable[[Stack, int], AbstractContextManager[Grid]]
-"""Gives a Grid whose nodes host the clients, for a run that has done this many rounds."""
+Connect = Callable[[Stack], AbstractContextManager[Grid]]
+"""Gives a Grid whose nodes host the clients."""
 OnRound = Callable[[Progress], object]
 
 
@@ -79,7 +79,7 @@ class Training:
             if self._ledger:
                 self.descent.on_release = stack.enter_context(self._ledger.writing()).begin
             try:
-                grid = stack.enter_context(connect(self.descent.stack, self.descent.round))
+                grid = stack.enter_context(connect(self.descent.stack))
                 stack.enter_context(self._deferring_interrupts())
                 self._clock = time.perf_counter()
                 server_app(self.strategy, self._after_round)(grid, context(SERVER))

@@ -49,7 +49,7 @@ def plan_for(data, settings):
 
 def train(data, settings, plan=None):
     training = Training(plan or plan_for(data, settings), data, None)
-    return training, training.run(lambda stack, done: local_grid(data, stack, done))
+    return training, training.run(lambda stack: local_grid(data, stack))
 
 
 def toy():

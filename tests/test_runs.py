@@ -232,7 +232,7 @@ def test_divergence_names_the_round_and_the_remedy():
 def test_flowers_own_loop_drives_the_strategy_to_the_same_weights():
     plan, data = prepare(load_scenario(QUADRATIC, {"rounds": 5, "clients.per_round": 2}))
     strategy = NoisyDescent(Descent(Stack([plan]), Randomness(0)))
-    with local_grid(data, Stack([plan]), 0) as grid:
+    with local_grid(data, Stack([plan])) as grid:
         result = strategy.start(grid, strategy.iterate(), num_rounds=5)
     assert isinstance(result.arrays, ArrayRecord)
     np.testing.assert_allclose(

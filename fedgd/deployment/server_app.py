@@ -69,7 +69,7 @@ def _simulate(grid: Grid, context: Context, out: Path) -> None:
     plan, federation = simulation.prepare(scenario)
     with folder.held(out, resume=False):
         training = Training(plan, federation, out, _progress())
-        result = training.run(lambda stack, done: contextlib.nullcontext(grid))
+        result = training.run(lambda stack: contextlib.nullcontext(grid))
     terminal.show(result.summary, report=out / folder.REPORT)
 
 
@@ -110,8 +110,9 @@ def serve_run(grid: Grid, server: ServerFolder, out: Path, listen: str) -> Resul
     plan, settings = deployed_plan(scenario, facts), scenario.deployment
 
     @contextlib.contextmanager
-    def connect(stack: Stack, rounds_done: int) -> Iterator[Grid]:
-        log.info("Run %s, from round %d: waiting for the nodes", out.name, rounds_done + 1)
+    def connect(stack: Stack) -> Iterator[Grid]:
+        first = training.descent.round + 1
+        log.info("Run %s, from round %d: waiting for the nodes", out.name, first)
         with _transport(grid, server, plan, listen) as transport:
             yield RosterGrid(transport, members, settings, _describe(plan, server, out))
 

@@ -35,7 +35,7 @@ def descend(descent: Descent, federation: Federation, after_round: Callable[[], 
         after_round()
         return True
 
-    with local_grid(federation, descent.stack, descent.round) as grid:
+    with local_grid(federation, descent.stack) as grid:
         server_app(strategy, go_on)(grid, context(SERVER))
 
 
