@@ -17,7 +17,7 @@ services:
     entrypoint: [chown, -R, "${FEDGD_USER:-1000:1000}", /deployment]
     user: "0:0"
     cap_drop: [ALL]
-    cap_add: [CHOWN]
+    cap_add: [CHOWN, DAC_OVERRIDE]
     read_only: true
     network_mode: none
     volumes: [./deployment:/deployment]

@@ -189,7 +189,8 @@ class Outcome:
     def _doubt(self, unbiasedness: Summary | None) -> Verdict | None:
         """What happened in the run that keeps it from testing its bounds."""
         if lost := sum(fault.lost * fault.rounds for fault in self.faults):
-            return Verdict("not applicable", f"{lost} lost replies void E g = ∇f")
+            count = "some" if self.plan.privacy and self.plan.privacy.hides_cohort else lost
+            return Verdict("not applicable", f"{count} lost replies void E g = ∇f")
         if forfeited := int(np.isnan(self._second_moments[:, 0]).sum()):
             return Verdict(
                 "not applicable", f"{forfeited} rounds were paid for and lost in a crash"

@@ -12,9 +12,8 @@ services:
         - -c
         - |
           # Through the gate, which answers 502 for a SuperLink that is down.
-          import http.client, pathlib, ssl, tomllib
-          scenario = tomllib.loads(pathlib.Path("/server/scenario.toml").read_text("utf-8-sig"))
-          port = scenario.get("deployment", {}).get("port", 9092)
+          import http.client, pathlib, ssl
+          port = int(pathlib.Path("/tmp/flwr/port").read_text())
           trusted = ssl.create_default_context(cafile="/server/keys/server.crt")
           gate = http.client.HTTPSConnection("127.0.0.1", port, context=trusted)
           gate.request("POST", "/v1/fleet/none")

@@ -17,7 +17,7 @@ from typing import Self
 
 from fedgd import folder
 from fedgd.deployment.folders import ServerFolder
-from fedgd.errors import FedgdError
+from fedgd.errors import FedgdError, InputError
 
 log = logging.getLogger(__name__)
 
@@ -86,6 +86,11 @@ def ask_for_run(server: ServerFolder, new: bool) -> Job:
     if not _is_up(server, START_SECONDS):
         raise FedgdError(f"No server is up. Start it with {start}, or see why it ended in its log.")
     job = latest = Job.latest(server.runs)
+    if new and job and job.status is None:
+        raise InputError(
+            f"The run {job.run} is still on. Leave out --new to follow it, or end it first with "
+            "`flwr stop` on the server."
+        )
     if job is None or job.status is not None:
         job = Job(job.run if job and job.resumable and not new else new_run_name())
     with server.log(job.run).open("a+", encoding="utf-8", errors="replace") as progress:

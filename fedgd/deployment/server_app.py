@@ -76,6 +76,7 @@ def _simulate(grid: Grid, context: Context, out: Path) -> None:
 def _carry_out(grid: Grid, server: ServerFolder, name: str) -> None:
     """Leave the outcome where `run` waits for it, and let Flower know of a failure too."""
     out, status = server.runs / name, 0
+    server.log(name).parent.mkdir(parents=True, exist_ok=True)
     lines = logging.FileHandler(server.log(name), encoding="utf-8")
     logging.getLogger("fedgd").addHandler(lines)
     try:
@@ -120,7 +121,8 @@ def serve_run(grid: Grid, server: ServerFolder, out: Path, listen: str) -> Resul
 
     def on_round(now: Progress) -> None:
         nonlocal told
-        faults = training.strategy.faults
+        # A lost reply shows who was asked in its round, so a secret cohort's are not logged.
+        faults = [] if plan.privacy and plan.privacy.hides_cohort else training.strategy.faults
         for fault in faults[told:]:
             if fault.round == now.round:
                 log.warning("Round %d, node %s: %s", now.round, names[fault.clients], fault.reason)

@@ -125,6 +125,8 @@ def serve(folder: ServerFolder, listen: str, local_port: int) -> None:
         gate = gate_server(folder, local_port, listen, port)
         door = threading.Thread(target=gate.run, daemon=True)
         door.start()
+        # For the health check, since the scenario may be edited while the server is up.
+        (flower.home / "port").write_text(str(port))
         log.info("Nodes can join on port %d", port)
 
         def pause() -> None:

@@ -24,7 +24,7 @@ from fedgd.errors import InputError
 from fedgd.planning import Plan
 from fedgd.scenario import Model, Scenario
 from fedgd.scenario.built_in import built_in_name
-from fedgd.scenario.files import Source, as_values, load_scenario, to_toml
+from fedgd.scenario.files import Source, as_values, linked, load_scenario, to_toml
 
 COMPOSE_FILE = "docker-compose.yml"
 PACKAGE = Path(__file__).parents[1]
@@ -54,6 +54,7 @@ def deploy(
     # Docker makes the empty folders that it is asked to mount.
     if root.is_file() or any(path.is_file() for path in root.rglob("*")):
         raise InputError(f"{root} already has files, which may be keys and ledgers; choose another")
+    linked(*PROJECT.parts, "server")
     _check_model_can_travel(loaded.model)
     listed = loaded.deployment.nodes
     if listed and nodes not in (None, len(listed)):

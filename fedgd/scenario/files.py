@@ -22,14 +22,19 @@ DEFAULT = "default"
 Source = Scenario | Mapping[str, Any] | str | os.PathLike[str] | None
 
 
-def shipped() -> dict[str, Path]:
-    folder = Path(str(files("fedgd") / "scenarios"))
+def linked(*parts: str) -> Path:
+    """A folder of the package that is a link in a checkout."""
+    folder = Path(str(files("fedgd")), *parts)
     if not folder.is_dir():
         raise FedgdError(
-            f"{folder} should be a link to the shipped scenarios. Install fedgd from a clone that"
+            f"{folder} should be a link to a folder. Install fedgd from a clone that"
             " has its links: git clone -c core.symlinks=true"
         )
-    return {path.stem: path for path in sorted(folder.rglob("*.toml"))}
+    return folder
+
+
+def shipped() -> dict[str, Path]:
+    return {path.stem: path for path in sorted(linked("scenarios").rglob("*.toml"))}
 
 
 def parse_value(text: str) -> Any:

@@ -45,6 +45,13 @@ def test_a_run_whose_server_has_gone_is_left_for_the_next_one(server, monkeypatc
     assert Job.latest(server.runs).status is None
 
 
+def test_a_new_run_is_refused_while_another_is_on(server):
+    Job("first").save(server.runs)
+    with pulsing(server), pytest.raises(FedgdError, match="first is still on"):
+        ask_for_run(server, new=True)
+    assert Job.latest(server.runs) == Job("first")
+
+
 def test_a_resumed_run_shows_its_new_progress_and_its_outcome(server, caplog):
     caplog.set_level(logging.INFO)
     Job("first", 1, "Too few nodes.", resumable=True).save(server.runs)

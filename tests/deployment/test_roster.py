@@ -75,13 +75,14 @@ def test_the_summary_has_what_a_deployment_can_know_and_no_more(tmp_path):
     assert found["guarantee"]["verdict"] == "not applicable"
 
 
-def test_lost_replies_do_not_show_a_secret_cohort(tmp_path):
+def test_lost_replies_do_not_show_a_secret_cohort(tmp_path, caplog):
     secret = {"privacy.unit": "client", "privacy.trust": "central", "clients.per_round": 2}
     grid = InProcess(tmp_path, settings=secret | {"rounds": 40})
     grid.absent = lambda name: name == "client-0"
     result = grid.train()
     assert result.summary["faults"] == []
-    assert "lost replies void" in result.summary["guarantee"]["reason"]
+    assert "some lost replies void" in result.summary["guarantee"]["reason"]
+    assert ", node client-0" not in caplog.text
     assert "from client-0" not in (result.folder / "report.html").read_text()
 
 
