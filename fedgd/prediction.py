@@ -61,6 +61,8 @@ def predict(run: Run, data: Any, set: Mapping[str, Any] | None = None) -> NDArra
     if all(map(_is_row, rows)):
         import pandas
 
+        if odd := {str(key) for row in rows for key in {*row.keys()} ^ {*rows[0].keys()}}:
+            raise InputError(f"only some rows have {min(odd)!r}; give None where it is missing")
         data = pandas.DataFrame([dict(row) for row in rows])
     found = predictions(run, data, set or {})
     return found.values if found.labels is None else _typed(found.labels)[found.values]

@@ -130,6 +130,12 @@ def test_rounding_in_a_long_composition_never_understates(tau, delta):
     assert release.is_tight(20_000, 1e-8)
 
 
+def test_a_small_epsilon_at_a_tiny_delta_is_not_inflated():
+    release = Release("gaussian", math.sqrt(20_000) / 0.008, 1 - 1e-12)
+    true = accounting.gaussian_epsilon(np.array([0.008]), 1e-13)[0]
+    assert true <= epsilon(release, 20_000, 1e-13) < 1.1 * true
+
+
 def test_a_divergence_lost_in_rounding_is_not_taken_for_none():
     # One release alone has δ(0) = q·0.4/z = 4e-12, which is over this δ.
     assert epsilon(Release("gaussian", 1e6, 1e-5), 1000, 1e-13) > 0

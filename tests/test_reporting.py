@@ -93,3 +93,5 @@ def test_predict_takes_rows_as_python_holds_them(tmp_path):
         assert len(fedgd.predict(result, clients)) == 40
     with pytest.raises(fedgd.InputError, match="no column 'size'"):
         fedgd.predict(result, {"kind": "a"})
+    with pytest.raises(fedgd.InputError, match="only some rows have 'sise'"):
+        fedgd.predict(result, [{"size": 1, "kind": "a"}, {"sise": 1, "kind": "a"}])

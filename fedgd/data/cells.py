@@ -29,7 +29,8 @@ def spell(value: object) -> str:
 
 def fold(name: str) -> str:
     """The form in which two spellings of a name are compared."""
-    return " ".join(unicodedata.normalize("NFKC", name).casefold().split()).strip("'")
+    plain = " ".join(unicodedata.normalize("NFKC", name).casefold().split())
+    return re.sub(r"^'(.+)'$", r"\1", plain)
 
 
 def listing(names: Sequence[str], most: int = 8) -> str:

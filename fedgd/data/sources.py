@@ -71,7 +71,7 @@ def assemble(tables: Sequence[Table], data: Data) -> Source:
         table.column(target)
     owners = test = None
     if data.client_column is not None or first.client is not None:
-        owners = _owners(tables, data.client_column)
+        owners = _owners(tables, data)
     if data.split_column is not None or any(table.is_test for table in tables):
         test = np.concatenate([marked_test(table, data.split_column) for table in tables])
     others = set(data.roles) - {target}
@@ -79,7 +79,9 @@ def assemble(tables: Sequence[Table], data: Data) -> Source:
     return Source(stack(kept, "the data"), data, test, owners)
 
 
-def _owners(tables: Sequence[Table], name: str | None) -> Words:
+def _owners(tables: Sequence[Table], data: Data) -> Words:
+    name = data.client_column
+
     def named(table: Table) -> Words:
         if name is None or (table.is_test and name not in table.columns):
             return Words.repeated(spell(table.client), len(table))
@@ -90,8 +92,9 @@ def _owners(tables: Sequence[Table], name: str | None) -> Words:
     whole = stack([replace(table, columns={name or "": named(table)}) for table in tables], "")
     owners = whole.words(name or "")
     if name is not None:  # one client under two names would be protected as two
-        remedy = "Spell each client one way, and give two clients plainly different names"
-        whole.check_spellings(name, owners.words, owners.filled(slice(None)), remedy)
+        remedy = "Spell each client one way, or list both in data.categories if they are two"
+        listed = {*map(spell, data.categories.get(name, ()))}
+        whole.check_spellings(name, owners.words, owners.filled(slice(None)), remedy, listed)
     return owners
 
 

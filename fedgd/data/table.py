@@ -1,7 +1,7 @@
 """Raw rows, whatever they were read from, before any coding."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Container, Iterable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self
@@ -135,15 +135,21 @@ class Table:
         return numbers
 
     def check_spellings(
-        self, name: str, spellings: Sequence[str], counts: Indices, remedy: str
+        self,
+        name: str,
+        spellings: Sequence[str],
+        counts: Indices,
+        remedy: str,
+        distinct: Container[str] = (),
     ) -> None:
-        """Refuse two of the column's words that may be one, naming the rarer."""
+        """Refuse two of the column's words that may be one, unless both are `distinct`."""
         totals = Counter[str]()
         for word, count in zip(spellings, counts.tolist(), strict=True):
             totals[word] += count
         commonest: dict[str, str] = {}
         for word, _ in (+totals).most_common():
-            if (other := commonest.setdefault(fold(word).rstrip(". "), word)) != word:
+            other = commonest.setdefault(fold(word).rstrip(". "), word)
+            if other != word and not (word in distinct and other in distinct):
                 row = self.words(name).first(np.array([each == word for each in spellings])) or 0
                 problem = f"{word!r} and {other!r} differ only in case, spacing or a full stop"
                 raise self.error(row, name, f"{problem}. {remedy}")

@@ -14,6 +14,8 @@ from scipy.special import log_ndtr, ndtr, ndtri
 from fedgd.randomness import Floats, Ints
 
 RENYI_ORDERS = (*range(2, 33), 40, 48, 64, 96, 128, 192, 256)
+POISSON_ORDERS = (*RENYI_ORDERS, 384, 512, 768, 1024, 2048, 4096)
+"""A small ε needs high orders, which are too slow to compute for a sample of fixed size."""
 
 
 @dataclass(frozen=True)
@@ -101,7 +103,7 @@ def _renyi(release: Release) -> Floats:
         accountant = dp.rdp.RdpAccountant(RENYI_ORDERS, relation.REPLACE_ONE)
     else:
         event = dp.PoissonSampledDpEvent(release.rate, event)
-        accountant = dp.rdp.RdpAccountant(RENYI_ORDERS)
+        accountant = dp.rdp.RdpAccountant(POISSON_ORDERS)
     # Rounding can leave a tiny divergence below 0, which the library would turn into ε = 0.
     return np.asarray(np.maximum(accountant.compose(event).rdp, 0) + 1e-15)
 
@@ -109,7 +111,8 @@ def _renyi(release: Release) -> Floats:
 def _by_renyi(release: Release, count: int, delta: float) -> float:
     from dp_accounting.rdp import compute_epsilon
 
-    return float(compute_epsilon(RENYI_ORDERS, count * _renyi(release), delta)[0])
+    orders = RENYI_ORDERS if release.population else POISSON_ORDERS
+    return float(compute_epsilon(orders, count * _renyi(release), delta)[0])
 
 
 def _by_loss_distribution(

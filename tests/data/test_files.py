@@ -215,6 +215,21 @@ def test_a_declared_decimal_mark_admits_thousands(tmp_path):
     assert load(path, decimal=",", **keys).train.x[:, 0].tolist() == [1234, 1234.5, 2000, 7.5]
 
 
+def test_a_prime_makes_another_name(tmp_path):
+    path = save(tmp_path / "t.csv", "x,x',y\n" + "1.5,20,A\n3.5,40,A'\n" * 3)
+    ours = load(path, target="y", ignore=["x'"], clients={"count": 1})
+    assert [feature["name"] for feature in ours.coding["features"]] == ["x"]
+    assert ours.facts.labels == ("A", "A'")
+
+
+def test_clients_that_differ_in_case_are_two_if_both_are_listed(tmp_path):
+    path = save(tmp_path / "t.csv", "site,x,y\n" + "aB,1.5,0\nAb,2.5,1\n" * 3)
+    keys = {"target": "y", "client_column": "site"}
+    assert {*load(path, categories={"site": ["aB", "Ab"]}, **keys).facts.clients} == {"aB", "Ab"}
+    with pytest.raises(InputError, match="list both"):
+        load(path, categories={"site": ["aB"]}, **keys)
+
+
 def test_names_stay_text_and_cells_may_hold_line_breaks(tmp_path):
     rows = [[site, "a\nb" if i % 2 else 'c,"', f"0{i % 2}"] for i, site in enumerate(["007", "NA"])]
     path = save(tmp_path / "t.csv", [["site", "kind", "y"], *rows * 3])
