@@ -116,10 +116,12 @@ class Outer(Form):
         return product(*self._factors(weights, groups)).flatten(2)
 
     def add_to(self, target: Tensor, weights: Tensor | None) -> None:
-        if len(target) == 1 or not target.is_contiguous():
-            return super().add_to(target, weights)
         g, a = (factor[:, 0] for factor in self._factors(weights, 1))
-        target.view(len(a), -1, a.shape[2]).baddbmm_(g, a)
+        matrices = target.view(len(a), -1, a.shape[2])
+        if len(a) > 1 and matrices.is_contiguous():
+            matrices.baddbmm_(g, a)
+        else:
+            matrices += product(g, a)
 
     def without(self, erased: Tensor) -> Form:
         a, g = (t.masked_fill(erased[..., None, None], 0) for t in (self.a, self.g))
