@@ -64,7 +64,7 @@ class Descent:
         self._radius = stack.each(lambda p: p.problem.radius)
         self._central = stack.each(lambda p: [p.estimator.central_noise])
         self._cap = stack.each(lambda p: p.privacy.cap if p.privacy else math.inf)
-        sizes = [1.0, float(np.linalg.norm(self.w[0])), *(p.problem.distance for p in stack.plans)]
+        sizes = [1.0, math.sqrt(squares(self.w[0])), *(p.problem.distance for p in stack.plans)]
         self._far = FAR * max(size for size in sizes if size < math.inf)
         self._near = min(self._far, float(self._radius.min()))
         """Shorter iterates need neither projection nor a check."""

@@ -24,6 +24,7 @@ from fedgd.gradient.cohorts import ABSENT
 from fedgd.randomness import Ints
 from fedgd.rounds import wire
 from fedgd.rounds.descent import Descent
+from fedgd.theory.objective import squares
 
 
 @dataclass(frozen=True)
@@ -149,7 +150,7 @@ class NoisyDescent(Strategy):
             raise ValueError(f"a late reply, for round {answered}")
         if total.shape != self.descent.w.shape:
             raise ValueError(f"a reply of shape {total.shape}")
-        if total.dtype.kind != "f" or not np.isfinite(np.vdot(total, total)):
+        if total.dtype.kind != "f" or not np.isfinite(squares(total.ravel())):
             raise ValueError("a reply that is not finite")
         return total
 

@@ -15,7 +15,7 @@ MAX_GRAM_WIDTH = 3000
 
 
 def squares(w: Floats) -> Floats:
-    """‖w‖² along the last axis."""
+    """‖w‖² along the last axis. Not by the BLAS, whose idle threads would slow torch's."""
     result: Floats = np.einsum("...i,...i->...", w, w)
     return result
 

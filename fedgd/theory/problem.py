@@ -11,7 +11,7 @@ from fedgd.models.base import Model
 from fedgd.randomness import Floats, Ints
 from fedgd.scenario import Scenario
 from fedgd.scenario.training import ScheduleName
-from fedgd.theory.objective import Objective
+from fedgd.theory.objective import Objective, squares
 from fedgd.theory.optimum import SOLVED, Optimum
 
 FLAT = 1e-100
@@ -120,7 +120,7 @@ def describe_problem(
         gradient_bound=min(longest, estimator.clip),
         l2=l2,
         radius=radius,
-        start_norm=float(np.linalg.norm(start)),
+        start_norm=math.sqrt(squares(start)),
         projects=radius < math.inf,
         interior=radius == math.inf or by_penalty < radius,
         departure=_departure(scenario),
