@@ -14,8 +14,8 @@ from flwr.clientapp import ClientApp
 # Flower starts a process for each message, which would spend most of the timeout importing torch.
 sys.modules["fedgd.randomness"] = MagicMock()
 
-from fedgd import wire  # noqa: E402
 from fedgd.deployment import stream_node  # noqa: E402
+from fedgd.rounds import wire  # noqa: E402
 
 app = stream_node.accept_streams(ClientApp())
 state = {"fault": None}
