@@ -11,6 +11,7 @@ import tomllib
 from pathlib import Path
 
 import pytest
+from support import HOSPITALS
 
 from fedgd.scenario.files import load_scenario, shipped
 
@@ -53,9 +54,25 @@ def test_links_and_scenarios(page):
             load_scenario(values)
 
 
+def save_the_readers_files(folder):
+    """The hospitals' rows are not shipped, so where they are missing, made-up ones stand in."""
+    rows = [
+        f"{'ab'[i % 2]},{'test' if i % 5 == 0 else 'train'},{30 + i % 47},{i % 2},{1 + i % 4},"
+        f"{100 + i % 61},{150 + i % 151},{i % 2},{i % 3},{90 + i % 83},{i % 2},{i % 7 / 2},"
+        f"{int(i % 47 > 23)}"
+        for i in range(400)
+    ]
+    header = "hospital,split,age,sex,cp,trestbps,chol,fbs,restecg,thalach,exang,oldpeak,disease"
+    for name in ("patients.csv", "new-patients.csv", HOSPITALS.name):
+        (folder / name).write_text("\n".join([header, *rows]))
+    if HOSPITALS.exists():
+        shutil.copy(HOSPITALS, folder)
+
+
 @pytest.mark.slow
 @each_page
 def test_examples_run(page, tmp_path):
+    save_the_readers_files(tmp_path)
     for language, text in blocks(page):
         if language == "python":
             python("-c", text, cwd=tmp_path)
