@@ -51,6 +51,11 @@ def squares(values: Tensor) -> Tensor:
     return norms.square_()
 
 
+def grams_are_cheaper(places: int, inputs: int, outputs: int, known: bool = False) -> bool:
+    """For the norm of an Outer, than writing it out. The inputs' Gram matrix may be `known`."""
+    return places**2 * (outputs + (0 if known else inputs)) < _COST_OF_AN_ENTRY * inputs * outputs
+
+
 @dataclass(frozen=True)
 class Dense(Form):
     values: Tensor
@@ -82,9 +87,7 @@ class Outer(Form):
 
     def for_norms(self) -> Form:
         _, owners, places, inputs = self.a.shape
-        outputs = self.g.shape[3]
-        grams = places**2 * (outputs + (inputs if self.gram is None else 0))
-        if grams < _COST_OF_AN_ENTRY * inputs * outputs:
+        if grams_are_cheaper(places, inputs, self.g.shape[3], known=self.gram is not None):
             return self
         return Dense(self.sums(None, owners))
 
@@ -162,12 +165,13 @@ class Lookups(Form):
 
 
 @dataclass(frozen=True)
-class ChannelsLast(Form):
-    """A kernel's gradient, computed as [outputs, places, channels] and summed in torch's order."""
+class Permuted(Form):
+    """A gradient whose entries were computed in another order, and are summed in torch's."""
 
     form: Form
-    outputs: int
-    channels: int
+    shape: tuple[int, ...]
+    """Of its entries, as computed."""
+    order: tuple[int, ...]
 
     def for_norms(self) -> Form:
         return replace(self, form=self.form.for_norms())
@@ -176,8 +180,8 @@ class ChannelsLast(Form):
         return self.form.squares()
 
     def sums(self, weights: Tensor | None, groups: int) -> Tensor:
-        sums = self.form.sums(weights, groups)
-        return torch.unflatten(sums, 2, (self.outputs, -1, self.channels)).mT.flatten(2)
+        sums = torch.unflatten(self.form.sums(weights, groups), 2, self.shape)
+        return sums.permute(0, 1, *(2 + axis for axis in self.order)).flatten(2)
 
     def without(self, erased: Tensor) -> Form:
         return replace(self, form=self.form.without(erased))

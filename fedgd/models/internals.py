@@ -1,6 +1,9 @@
 """All the private torch API that fedgd uses. The tests of the fast rules fail if it moves."""
 
+import ctypes
 from collections.abc import Callable
+from functools import cache
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -41,3 +44,10 @@ def onednn_product(left: Tensor, right: Tensor) -> Tensor:
     weight = right.T if right.is_contiguous() else right.T.contiguous()
     result: Tensor = torch.ops.mkldnn._linear_pointwise(left, weight, None, "none", [], "")
     return result
+
+
+@cache
+def openmp() -> Any:
+    """The OpenMP runtime that holds torch's threads, if it has GNU's interface, as on Linux."""
+    library = ctypes.CDLL(torch._C.__file__)  # Names are also sought in what it links to.
+    return library if hasattr(library, "GOMP_parallel") else None

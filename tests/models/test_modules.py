@@ -151,10 +151,11 @@ MODULES = {
 
 @pytest.mark.filterwarnings("ignore:.*weight_norm` is deprecated")
 @pytest.mark.parametrize("name", MODULES)
-def test_gradients_match_plain_autograd(name, monkeypatch):
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_gradients_match_plain_autograd(name, dtype, monkeypatch):
     monkeypatch.setattr("fedgd.models.network.kernels.LARGE", 0)
     build, shape, way = MODULES[name]
-    model, module = network(build, shape)
+    model, module = network(build, shape, dtype=dtype)
     assert way in model.method
     assert (MIXED in model.method) == (way == MIXED)
     assert_matches_autograd(model, module, shape, tokens=3 if shape == TEXT else None)

@@ -14,18 +14,20 @@ from fedgd.models import products
 from fedgd.models.forms import Dense, Outer
 from fedgd.models.network import kernels
 
-quick = settings(max_examples=20, derandomize=True, deadline=None, database=None)
+quick = settings(max_examples=40, derandomize=True, deadline=None, database=None)
 layouts = st.fixed_dictionaries(
     {
         "runs": st.integers(1, 3),
         "sizes": st.lists(st.integers(1, 5), min_size=1, max_size=3),
         "shared": st.booleans(),
+        "dtype": st.sampled_from([torch.float32, torch.float64]),
     }
 )
 
 
 def check(build, shape, layout, **more):
-    model, module = network(build, shape)
+    layout = dict(layout)
+    model, module = network(build, shape, dtype=layout.pop("dtype"))
     assert model.method.startswith("fast rules")
     assert "torch.func" not in model.method
     assert_matches_autograd(model, module, shape, **layout, **more)
@@ -45,7 +47,7 @@ def test_linear(layout, places, inputs, outputs, bias):
 
 
 @pytest.mark.filterwarnings("ignore:Using padding='same'")
-@settings(quick, max_examples=40)
+@settings(quick, max_examples=80)
 @given(layouts, st.integers(1, 3), st.sampled_from([1, 2, 13]), st.integers(1, 17), st.data())
 def test_convolution(layout, axes, inputs, outputs, data):
     def each(low, high):
@@ -69,7 +71,6 @@ def test_convolution(layout, axes, inputs, outputs, data):
 @quick
 @given(layouts, st.integers(8, 10), st.integers(1, 5), st.booleans(), st.booleans(), st.data())
 def test_convolution_of_overlapping_windows(layout, inputs, outputs, bias, first, data):
-    """On enough channels, which torch's own convolution takes."""
     size, dilation, padding = (
         data.draw(st.tuples(*[st.integers(*span)] * 2)) for span in ((2, 3), (1, 2), (0, 2))
     )
@@ -195,7 +196,7 @@ def test_group_norm_keeps_a_small_variance_beside_a_large_mean(affine, images):
 
 
 @pytest.mark.filterwarnings("ignore:LSTM with projections")
-@settings(quick, max_examples=12)
+@settings(quick, max_examples=24)
 @given(layouts, st.integers(1, 2), st.booleans(), st.booleans(), st.integers(0, 4))
 def test_recurrence(layout, layers, both_ways, bias, kind):
     make = [

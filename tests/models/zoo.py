@@ -72,28 +72,33 @@ def clipped(vectors, bound):
 
 
 def assert_matches_autograd(model, module, shape, loss=F.cross_entropy, **layout):
+    """In float32, which takes the compiled loops, the truth is still computed in float64."""
     w, x, y, weights = sample(model, shape, **layout)
     batch = model.batch(x, y)
-    records = plain_gradients(module, w, x, y, loss)
+    rounding = 1e-7 if next(module.parameters()).dtype == torch.float64 else 1e-4
+    records = plain_gradients(module.double(), w, x, y, loss)
     messages = (records * weights[..., None]).sum(2)
 
     def check(got, want):
-        torch.testing.assert_close(got, want, rtol=1e-8, atol=1e-7 * float(records.abs().max()))
+        atol = rounding * float(records.abs().max())
+        torch.testing.assert_close(got.double(), want, rtol=rounding / 10, atol=atol)
 
     check(model.gradients(w, batch).record_norms(), records.norm(dim=3))
     check(model.gradients(w, batch).messages(weights).dense(), messages)
-    check(total(model.gradients(w, batch), weights, w), messages.sum(1))
+    like = w.to(model.survey.trial[0])
+    check(total(model.gradients(w, batch), weights, like), messages.sum(1))
 
     bound = records.norm(dim=3).median().clamp(min=1e-3)
     gradients = model.gradients(w, batch)
-    gradients.clip_records(bound.view(1, 1, 1))
+    gradients.clip_records(bound.view(1, 1, 1).to(like))
     want = (clipped(records, bound) * weights[..., None]).sum(2)
     check(gradients.messages(weights).dense(), want)
-    check(total(gradients, weights, w), want.sum(1))
+    check(total(gradients, weights, like), want.sum(1))
 
     bound = messages.norm(dim=2).median().clamp(min=1e-3)
     shares = torch.linspace(1, 2, y.shape[1], dtype=w.dtype)[None]
-    got = clipped_total(model.gradients(w, batch), weights, bound.view(1, 1), shares, w)
+    terms = bound.view(1, 1).to(like), shares.to(like), like
+    got = clipped_total(model.gradients(w, batch), weights, *terms)
     check(got, (clipped(messages, bound) * shares[..., None]).sum(1))
 
 

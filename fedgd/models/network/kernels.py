@@ -1,54 +1,20 @@
 """Faster ways to do what some of torch's functions without parameters do on a CPU."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from fedgd.models import loops
+from fedgd.models.windows import Window, along
+
 LARGE = 1 << 16
 """On fewer numbers than this, the detour costs more than it saves."""
-_VECTOR = 16
-"""torch's elementwise loops use vector instructions on at least this many adjacent numbers."""
+FEW_CHANNELS = 4
 
 Kernel = Callable[[Tensor], Tensor]
-
-
-def _pairs(x: Tensor, axis: int, stride: int) -> tuple[Tensor, ...]:
-    """The first and the second of each window of two."""
-    return x.unfold(axis, 2, stride).unbind(-1)
-
-
-class _PoolPairs(torch.autograd.Function):
-    """The maximum of 2×2 windows of [images, height, width, channels], one axis after the other.
-
-    Unlike torch's, it writes no table of indices. As there, a tie goes to the first in the row.
-    """
-
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, stride: int) -> Tensor:
-        across = torch.maximum(*_pairs(x, 2, stride))
-        ctx.stride = stride
-        ctx.save_for_backward(x, across)
-        return torch.maximum(*_pairs(across, 1, stride))
-
-    @staticmethod
-    def backward(ctx: Any, g: Tensor) -> tuple[Tensor, None]:
-        g, stride = g.contiguous(), ctx.stride
-        for axis, x in zip((1, 2), reversed(ctx.saved_tensors), strict=True):
-            # As floats, because torch compares into booleans several times more slowly.
-            won = torch.lt(*_pairs(x, axis, stride), out=torch.empty_like(g))
-            spread, covered = x.new_empty(x.shape), g.shape[axis] * stride
-            spread.narrow(axis, covered, x.shape[axis] - covered).zero_()
-            first, second = _pairs(spread, axis, stride)
-            torch.addcmul(g, g, won, value=-1, out=first)
-            if stride == 1:
-                second.addcmul_(g, won)
-            else:
-                torch.mul(g, won, out=second)
-            g = spread
-        return g, None
 
 
 def _max_pool(
@@ -60,15 +26,12 @@ def _max_pool(
     ceil_mode: bool = False,
     return_indices: bool = False,
 ) -> Kernel | None:
-    size, step, margin, gap = (
-        set(value) if isinstance(value, Iterable) else {value}
-        for value in (kernel_size, stride or kernel_size, padding, dilation)
-    )
-    plain = (size, margin, gap, ceil_mode) == ({2}, {0}, {1}, False)
+    from fedgd.models.loops.pooling import max_pool
 
-    def in_pairs(x: Tensor) -> Tensor:
-        images = x.flatten(0, -4).movedim(1, -1)
-        result: Tensor = _PoolPairs.apply(images, *step).movedim(-1, 1)  # type: ignore[no-untyped-call]
+    window = Window(*(along(2, value) for value in (kernel_size, stride or kernel_size, dilation)))
+
+    def by_loop(x: Tensor) -> Tensor:
+        result = max_pool(x.flatten(0, -4).movedim(1, -1), window).movedim(-1, 1)
         return result.view(*x.shape[:-2], *result.shape[-2:])
 
     def by_torch(x: Tensor) -> Tensor:
@@ -80,27 +43,14 @@ def _max_pool(
 
     if input.ndim != 4:
         return None
-    adjacent = step == {1} or (step == {2} and input.shape[1] >= _VECTOR)
-    return in_pairs if plain and adjacent and input.stride(1) == 1 else by_torch
-
-
-class _Tanh(torch.autograd.Function):
-    """2σ(2x) − 1 takes under half the time of torch's tanh, and is within 2e-7 of it."""
-
-    @staticmethod
-    def forward(ctx: Any, x: Tensor) -> Tensor:
-        y = (x + x).sigmoid_()
-        ctx.save_for_backward(torch.add(x.new_full((), -1), y, alpha=2, out=y))
-        return y
-
-    @staticmethod
-    def backward(ctx: Any, g: Tensor) -> Tensor:
-        result: Tensor = torch.ops.aten.tanh_backward(g, *ctx.saved_tensors)
-        return result
+    inside = not any(along(2, padding)) and not ceil_mode
+    return by_loop if inside and input.shape[1] >= FEW_CHANNELS else by_torch
 
 
 def _tanh(input: Tensor) -> Kernel:
-    return _Tanh.apply
+    from fedgd.models.loops.tanh import Tanh
+
+    return Tanh.apply
 
 
 _KERNELS: dict[Any, Callable[..., Kernel | None]] = {
@@ -114,6 +64,5 @@ def kernel(func: Any, args: Any, kwargs: dict[str, Any], copies: int = 1) -> Ker
     """A stand-in for this call, as a function of `args[0]` or of `copies` of it, stacked."""
     if func not in _KERNELS or not args or "out" in kwargs:
         return None
-    x = args[0]
-    worth = x.is_cpu and x.dtype in (torch.float32, torch.float64) and x.numel() * copies >= LARGE
+    worth = args[0].numel() * copies >= LARGE and loops.can_take(args[0])
     return _KERNELS[func](*args, **kwargs) if worth else None

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from fedgd.models.forms import Lookups
 from fedgd.models.network.convolution import convolution
-from fedgd.models.network.group_norm import group_norm
+from fedgd.models.network.norms import group_norm, layer_norm, rms_norm
 from fedgd.models.network.sites import Layer, Site, multiply, step
 
 
@@ -50,58 +50,13 @@ def _embedding(
     )
 
 
-def _scale_and_shift(x: Tensor, site: Site) -> Tensor:
-    """x[runs, places, features] times the weight, plus the bias."""
-    a, scale = x.detach(), site.weight.flatten(1)[:, None]
-
-    def forward() -> Tensor:
-        return a * scale if site.bias is None else site.bias.flatten(1)[:, None].addcmul(a, scale)
-
-    def backward(g: Tensor, further: bool) -> Tensor | None:
-        site.keep((site.summed(a * g), None if site.bias is None else site.summed(g)))
-        return g * scale if further else None
-
-    return step(x, site, forward, backward)
-
-
-def _last_axes_norm(
-    input: Tensor, weight: Tensor | None, bias: Tensor | None, norm: Callable[[Tensor], Tensor]
-) -> Layer | None:
-    def apply(x: Tensor, site: Site) -> Tensor:
-        features = site.weight[0].numel()
-        return _scale_and_shift(norm(x).reshape(len(x), -1, features), site).view(x.shape)
-
-    return None if weight is None else Layer(input, weight, bias, apply)
-
-
-def _layer_norm(
-    input: Tensor,
-    normalized_shape: list[int],
-    weight: Tensor | None = None,
-    bias: Tensor | None = None,
-    eps: float = 1e-5,
-) -> Layer | None:
-    return _last_axes_norm(
-        input, weight, bias, lambda x: F.layer_norm(x, normalized_shape, eps=eps)
-    )
-
-
-def _rms_norm(
-    input: Tensor,
-    normalized_shape: list[int],
-    weight: Tensor | None = None,
-    eps: float | None = None,
-) -> Layer | None:
-    return _last_axes_norm(input, weight, None, lambda x: F.rms_norm(x, normalized_shape, eps=eps))
-
-
 RULES: dict[Callable[..., Tensor], Callable[..., Layer | None]] = {
     F.linear: _linear,
     F.conv1d: convolution,
     F.conv2d: convolution,
     F.conv3d: convolution,
     F.embedding: _embedding,
-    F.layer_norm: _layer_norm,
-    F.rms_norm: _rms_norm,
+    F.layer_norm: layer_norm,
+    F.rms_norm: rms_norm,
     F.group_norm: group_norm,
 }

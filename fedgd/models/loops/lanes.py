@@ -1,0 +1,142 @@
+"""A Numba type for 16 adjacent float32s, which LLVM maps to the processor's vector registers.
+
+Numba's cache does not notice a change to this file: delete the `*.nbi` files after making one.
+"""
+
+import operator
+from collections.abc import Callable
+from typing import Any
+
+from llvmlite import ir
+from numba import extending, types
+from numba.core import cgutils
+from numba.extending import lower_builtin, models, register_model, type_callable
+
+WIDTH = 16
+intrinsic: Callable[[Any], Callable[..., Any]] = extending.intrinsic(prefer_literal=True)
+"""Its function is given the arguments' types, and returns a signature and a code generator."""
+_INDEX = ir.IntType(32)
+
+
+class _Lanes(types.Type):
+    def __init__(self, element: Any) -> None:
+        self.element = element
+        super().__init__(f"Lanes({element})")
+
+
+@register_model(_Lanes)
+class _Model(models.PrimitiveModel):
+    def __init__(self, manager: Any, kind: _Lanes) -> None:
+        element = manager.lookup(kind.element).get_value_type()
+        super().__init__(manager, kind, ir.VectorType(element, WIDTH))
+
+
+_FLOATS, _FLAGS = _Lanes(types.float32), _Lanes(types.boolean)
+_POINTER = types.CPointer(types.float32)
+
+
+def _define(symbol: Any, result: _Lanes, operand: _Lanes, emit: Callable[..., Any]) -> None:
+    type_callable(symbol)(lambda _: lambda a, b: result if a == b == operand else None)
+    lower_builtin(symbol, operand, operand)(lambda _, builder, __, args: emit(builder, *args))
+
+
+# "contract" lets a product and a sum become one instruction.
+_define(operator.add, _FLOATS, _FLOATS, lambda b, x, y: b.fadd(x, y, flags=["contract"]))
+_define(operator.iadd, _FLOATS, _FLOATS, lambda b, x, y: b.fadd(x, y, flags=["contract"]))
+_define(operator.sub, _FLOATS, _FLOATS, lambda b, x, y: b.fsub(x, y, flags=["contract"]))
+_define(operator.mul, _FLOATS, _FLOATS, lambda b, x, y: b.fmul(x, y, flags=["contract"]))
+_define(operator.truediv, _FLOATS, _FLOATS, lambda b, x, y: b.fdiv(x, y))
+_define(operator.gt, _FLAGS, _FLOATS, lambda b, x, y: b.fcmp_ordered(">", x, y))
+_define(operator.eq, _FLAGS, _FLOATS, lambda b, x, y: b.fcmp_ordered("==", x, y))
+_define(operator.ne, _FLAGS, _FLOATS, lambda b, x, y: b.fcmp_unordered("!=", x, y))
+_define(operator.or_, _FLAGS, _FLAGS, lambda b, x, y: b.or_(x, y))
+
+
+def _repeated(builder: Any, value: Any) -> Any:
+    empty = ir.VectorType(value.type, WIDTH)(ir.Undefined)
+    first = builder.insert_element(empty, value, _INDEX(0))
+    return builder.shuffle_vector(first, empty, ir.VectorType(_INDEX, WIDTH)(None))
+
+
+@intrinsic
+def every(_: Any, value: Any) -> Any:
+    """The same number in every lane."""
+    return _FLOATS(types.float32), lambda _, builder, __, args: _repeated(builder, args[0])
+
+
+@intrinsic
+def where(_: Any, flags: Any, yes: Any, no: Any) -> Any:
+    return _FLOATS(_FLAGS, _FLOATS, _FLOATS), lambda _, builder, __, args: builder.select(*args)
+
+
+def _access(builder: Any, args: Any, whole: Callable[..., Any], part: Callable[..., Any]) -> None:
+    """A masked access never touches what lies past its count, but is the slower one."""
+    array, index, count = args[:3]
+    vector = ir.VectorType(ir.FloatType(), WIDTH)
+    address = builder.bitcast(builder.gep(array, [index]), vector.as_pointer())
+    with builder.if_else(builder.icmp_signed(">=", count, count.type(WIDTH))) as (full, partial):
+        with full:
+            whole(address)
+        with partial:
+            lanes = ir.VectorType(_INDEX, WIDTH)(list(range(WIDTH)))
+            limit = _repeated(builder, builder.trunc(count, _INDEX))
+            part(address, builder.icmp_signed("<", lanes, limit))
+
+
+def _masked(builder: Any, verb: str, result: Any, *args: Any) -> Any:
+    kind = ir.FunctionType(result, [arg.type for arg in args])
+    name = f"llvm.masked.{verb}.v{WIDTH}f32.p0"
+    return builder.call(cgutils.get_or_insert_function(builder.module, kind, name), args)
+
+
+@intrinsic
+def load(_: Any, array: Any, index: Any, count: Any) -> Any:
+    """`array[index : index + count]`, cut or filled up with zeros to the lanes' width."""
+
+    def emit(context: Any, builder: Any, _: Any, args: Any) -> Any:
+        kind = context.get_value_type(_FLOATS)
+        slot = cgutils.alloca_once(builder, kind)
+        _access(
+            builder,
+            args,
+            lambda at: builder.store(builder.load(at, align=4, typ=kind), slot),
+            lambda at, mask: builder.store(
+                _masked(builder, "load", kind, at, _INDEX(4), mask, kind(None)), slot
+            ),
+        )
+        return builder.load(slot)
+
+    return _FLOATS(_POINTER, types.intp, types.intp), emit
+
+
+@intrinsic
+def store(_: Any, array: Any, index: Any, count: Any, values: Any) -> Any:
+    """Write the first `count` lanes, or all if there are fewer."""
+
+    def emit(_: Any, builder: Any, __: Any, args: Any) -> None:
+        _access(
+            builder,
+            args,
+            lambda at: builder.store(args[3], at, align=4),
+            lambda at, mask: _masked(builder, "store", ir.VoidType(), args[3], at, _INDEX(4), mask),
+        )
+
+    return types.none(_POINTER, types.intp, types.intp, _FLOATS), emit
+
+
+@intrinsic
+def scratch(_: Any, like: Any, size: Any) -> Any:
+    """Room on the stack for a constant number of what the pointer `like` points to."""
+
+    def emit(context: Any, builder: Any, *_: Any) -> Any:
+        room = cgutils.alloca_once(builder, context.get_data_type(like.dtype), size.literal_value)
+        room.align = 64
+        return room
+
+    return like(like, size), emit
+
+
+@intrinsic
+def after(_: Any, array: Any, index: Any) -> Any:
+    """`array[index:]`, for a pointer."""
+    return array(array, types.intp), lambda _, builder, __, args: builder.gep(args[0], args[1:])
