@@ -62,7 +62,9 @@ def test_a_convolution_and_its_derivatives(shapes, stacks, count, channels, outp
     of_x, of_w = torch.autograd.grad(want, [x, w], g)
     x, matrix = x.detach(), w.detach().flatten(1, -2)
     assert torch.equal(convolving.convolve(x, window, matrix, bias), want)
-    assert torch.equal(convolving.filters_gradient(window, x, g), of_w.flatten(1, -2))
+    of_filters, of_bias = convolving.parameters_gradients(window, x, g)
+    assert torch.equal(of_filters, of_w.flatten(1, -2))
+    assert torch.equal(of_bias, g.sum((1, 2)))
     assert torch.equal(convolving.images_gradient(x.shape, window, matrix.mT.contiguous(), g), of_x)
 
 
@@ -120,7 +122,7 @@ def test_an_image_that_is_not_finite_spoils_no_other(width):
     for result in (
         convolving.convolve(x, window, filters, None)[0],
         convolving.images_gradient(x.shape, window, filters.mT.contiguous(), g)[0],
-        convolving.filters_gradient(window, x.transpose(0, 1), g.transpose(0, 1)),
+        *convolving.parameters_gradients(window, x.transpose(0, 1), g.transpose(0, 1)),
         max_pool(x[0], window),
         normalising.normalise(x.flatten(2, 3), 1, filters[:, 0], filters[:, 1], 1e-5)[0][0],
     ):

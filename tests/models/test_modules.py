@@ -374,3 +374,42 @@ def test_the_observers_view_is_the_plain_modules_in_eval_mode(monkeypatch):
         assert seen.loss[run] == pytest.approx(loss.item())
         np.testing.assert_allclose(seen.gradient[run], nn.utils.parameters_to_vector(gradient))
         np.testing.assert_array_equal(predicted, module(x).argmax(1))
+
+
+def used_again(m, x):
+    y = m.a(x).relu()
+    return F.max_pool2d(y, 2) + 1e-4 * y[..., :2, :2]
+
+
+def used_again_through_a_view(m, x):
+    y = m.a(x)
+    corner = y[..., :2, :2]
+    return F.max_pool2d(F.relu(y, inplace=True), 2) + 1e-4 * corner
+
+
+def input_used_again(m, x):
+    y = m.a(x)
+    return F.max_pool2d(y.tanh(), 2) + y[..., :2, :2]
+
+
+@pytest.mark.parametrize(
+    ("function", "postponed"),
+    [
+        (lambda m, x: F.max_pool2d(F.relu(m.a(x.tanh())), 2), {2}),
+        (lambda m, x: F.max_pool2d(F.relu(m.a(x), inplace=True), 3, 2, 1), {1}),
+        (lambda m, x: F.max_pool2d(torch.sigmoid(m.a(x)), 2), {1}),
+        (input_used_again, {1}),
+        (lambda m, x: F.max_pool2d(F.gelu(m.a(x)), 2), set()),
+        (lambda m, x: F.max_pool2d(-m.a(x).relu(), 2), set()),
+        (used_again, set()),
+        (used_again_through_a_view, set()),
+    ],
+)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_pooling_goes_first_only_where_nothing_changes(function, postponed, dtype, monkeypatch):
+    monkeypatch.setattr("fedgd.models.network.kernels.LARGE", 0)
+    model, module = network(
+        lambda: head(Custom(function, a=nn.Conv2d(2, 5, 3)), shape=IMAGE), IMAGE, dtype=dtype
+    )
+    assert model.survey.training.postponed == postponed
+    assert_matches_autograd(model, module, IMAGE)

@@ -37,7 +37,7 @@ class Product(NamedTuple):
     """[stacks, terms, columns]"""
     c: Tensor
     start: Tensor
-    """[stacks, columns]"""
+    """[stacks, columns]. If `summed`, it is [stacks, parts, columns] and gets b's sums instead."""
     a_rows: Axis
     a_terms: Axis
     c_rows: Axis
@@ -69,6 +69,17 @@ def _offsets(axis: Any, first: int, count: int, into: Any) -> None:
 @helper
 def _put(c: Any, at: int, width: int, total: Any, adding: bool) -> None:
     store(c, at, width, total + load(c, at, width) if adding else total)
+
+
+@helper
+def _pack(b: Any, count: int, step: int, width: int, panel: Any) -> Any:
+    """Copy so many rows of b into the panel, and give their sum."""
+    total = every(0)
+    for k in range(count):
+        values = load(b, k * step, width)
+        store(panel, k * WIDTH, WIDTH, values)
+        total += values
+    return total
 
 
 @helper
@@ -112,10 +123,14 @@ def _multiply(jobs: Any) -> None:
                 _offsets(p.a_terms, term, count, terms)
                 for piece in range(0, 3 * p.stretches, 3):
                     column, into, width = p.pieces[piece], p.pieces[piece + 1], p.pieces[piece + 2]
-                    for k in range(count):
-                        values = load(b, (term + k) * p.columns + column, width)
-                        store(panel, k * WIDTH, WIDTH, values)
-                    start = load(p.start, stack * p.columns + column, 0 if adding else width)
+                    sums = _pack(
+                        after(b, term * p.columns + column), count, p.columns, width, panel
+                    )
+                    if p.summed and top == 0:
+                        _put(p.start, task * p.columns + column, width, sums, adding)
+                    start = load(
+                        p.start, stack * p.columns + column, 0 if adding or p.summed else width
+                    )
                     for row in range(0, rows, TILE):
                         totals = _tile(a, after(a_rows, row), terms, count, panel, start)
                         for i in range(TILE):
@@ -184,14 +199,15 @@ def convolve(images: Tensor, window: Window, filters: Tensor, bias: Tensor | Non
     return _product(images, filters, result, axes, _evenly(outputs, 1), bias)
 
 
-def filters_gradient(window: Window, images: Tensor, g: Tensor) -> Tensor:
-    """[stacks, a window's entries, outputs], for g[stacks, images, places, outputs]."""
+def parameters_gradients(window: Window, images: Tensor, g: Tensor) -> list[Tensor]:
+    """Of the filters and of the bias, for g[stacks, images, places, outputs]."""
     places, entries = _axes(window, images.shape)
     outputs, parts = g.shape[3], _parts(images.shape)
-    result = images.new_empty(len(images), parts, entries.length, outputs)
+    filters = images.new_empty(len(images), parts, entries.length, outputs)
+    bias = images.new_empty(len(images), parts, outputs)
     axes = entries, places, _rows(entries.length, outputs)
-    _product(images, g, result, axes, _evenly(outputs, 1), summed=True)
-    return result[:, 0] if parts == 1 else result.sum(1)
+    _product(images, g, filters, axes, _evenly(outputs, 1), bias, summed=True)
+    return [found[:, 0] if parts == 1 else found.sum(1) for found in (filters, bias)]
 
 
 def images_gradient(shape: torch.Size, window: Window, filters: Tensor, g: Tensor) -> Tensor:

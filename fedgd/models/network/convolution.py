@@ -7,7 +7,7 @@ from torch import Tensor
 
 from fedgd.models import loops
 from fedgd.models.forms import Dense, Form, Outer, Permuted, grams_are_cheaper
-from fedgd.models.network.sites import Layer, Site, multiply, step
+from fedgd.models.network.sites import Forms, Layer, Site, multiply, step
 from fedgd.models.windows import Window, along
 
 
@@ -48,17 +48,20 @@ def convolution(
             matrix = filters.permute(0, 3, 2, 1).flatten(1, 2).contiguous()
             return convolving.convolve(given, window, matrix, site.bias)
 
-        def gradient(g: Tensor) -> Form:
+        def gradients(g: Tensor) -> Forms:
             each = site.by_owner(g)
             if site.owners > 1 and grams_are_cheaper(each.shape[2], weight[0].numel(), outputs):
-                return of_patches(Outer(site.by_owner(patches(given)), each))
+                return of_patches(Outer(site.by_owner(patches(given)), each)), site.summed(g)
             owned = (t.view(len(t) * site.owners, -1, *t.shape[2:]) for t in (given, g))
-            values = convolving.filters_gradient(window, *owned).view(len(g), site.owners, -1)
-            return Permuted(Dense(values), (-1, channels, outputs), (2, 1, 0))
+            of_filters, of_bias = (
+                Dense(values.view(len(g), site.owners, -1))
+                for values in convolving.parameters_gradients(window, *owned)
+            )
+            return Permuted(of_filters, (-1, channels, outputs), (2, 1, 0)), of_bias
 
         def backward(g: Tensor, further: bool) -> Tensor | None:
             g = g.contiguous()
-            site.keep((gradient(g), None if site.bias is None else site.summed(g)))
+            site.keep(gradients(g))
             if not further:
                 return None
             matrix = filters.mT.flatten(2).contiguous()

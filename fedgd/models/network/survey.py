@@ -14,12 +14,14 @@ import torch
 from torch import Tensor, nn
 
 from fedgd.errors import InputError
+from fedgd.models import loops
 from fedgd.models.internals import was_written
 from fedgd.models.network.architectures import describe
 from fedgd.models.network.layers import RULES
 from fedgd.models.network.losses import RecordLoss, usual_loss
 from fedgd.models.network.parameters import Layout
 from fedgd.models.network.passes import Batched, LayerMode, Looped, Pass, Work
+from fedgd.models.network.postponing import Finder
 from fedgd.models.network.state import copied
 from fedgd.models.network.statistics import refuse_mixing
 from fedgd.models.vectors import Vectors
@@ -75,11 +77,20 @@ class _Census(LayerMode):
         """Where the inputs of trained linear layers lie."""
         self.not_matrices: set[str] = set()
         """The parameters that a rule uses as anything but a linear layer's weight."""
+        self.postponed: dict[nn.Module, frozenset[int]] = {}
+
+    def take(self, module: nn.Module, x: Tensor) -> None:
+        """The costs are those of the latest pass."""
         self.floats = self.flops = self.patches = 0
+        self._finder = Finder()
+        with self:
+            self.layout.call(module, {}, x).detach()  # To return a tensor is to use it.
+        self.postponed[module] = frozenset(self._finder.found)
 
     def call(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         result = func(*args, **kwargs)
         given, made = _tensors(*args, *kwargs.values()), _tensors(result)
+        self._finder.see(func, args, given, result)
         layer = RULES[func](*args, **kwargs) if func in RULES else None
         if layer is not None:
             places = made[0].numel() // len(layer.weight)
@@ -259,10 +270,8 @@ def survey(
     state = _generator_state(w.device)
     frozen = copied(module, sharing=True).eval()
     census, given, other = _Census(layout), x.clone(), x.clone()
-    with census:
-        layout.call(frozen, {}, other)
-        census.floats = census.flops = census.patches = 0
-        layout.call(module, {}, given)
+    census.take(frozen, other)
+    census.take(module, given)
 
     work = Work(layout.cut(w[None]), x[None])
     plain = (Looped(module, layout, loss), Looped(frozen, layout, loss))
@@ -293,13 +302,19 @@ def survey(
 
     fallback, ruled = partial(Batched, layout=layout, loss=loss, ruled=()), census.ruled()
     matrices = tuple(name for name in ruled if name not in census.not_matrices)
-    batched = [] if mixes_rows else [partial(fallback, ruled=ruled, matrices=matrices), fallback]
+    fast = partial(fallback, ruled=ruled, matrices=matrices)
+
+    def reordered(module: nn.Module) -> Pass:
+        return fast(module, postponed=census.postponed[module])
+
+    batched: list[Callable[[nn.Module], Pass]] = [] if mixes_rows else [reordered, fast, fallback]
     reason = "the model mixes a batch's rows" if mixes_rows else "torch.func cannot batch the model"
     looped = partial(Looped, layout=layout, loss=loss, reason=reason, least_rows=1 + bool(alone))
     on_images = [partial(looped, channels_last=True)] if census.patches else []
     routes = first_right(*batched, *on_images) or [looped(module), looped(frozen)]
     ruled = routes[0].ruled if isinstance(routes[0], Batched) else ()
     unruled = layout.size - sum(layout.shapes[name].numel() for name in ruled)
+    written = 0 if set(ruled) == set(layout.slices) and loops.can_take(w) else census.patches
     return Survey(
         training=routes[0],
         evaluation=routes[1],
@@ -309,7 +324,7 @@ def survey(
         changes_input=was_written(given) or was_written(other),
         mixes_rows=mixes_rows,
         random=random,
-        floats_per_row=(2 * census.floats + 3 * census.patches // 2) // _ROWS,
+        floats_per_row=(2 * census.floats + 3 * written // 2) // _ROWS,
         floats_per_record=2 * unruled + min(layout.size - unruled, census.patches // _ROWS),
         reads_rows=given.data_ptr() in census.multiplied,
         flops_per_row=max(census.flops // _ROWS, 6 * layout.size),
