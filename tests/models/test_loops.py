@@ -15,7 +15,7 @@ if not loops.can_take(torch.empty(0)):
     pytest.skip("torch's threads are not OpenMP's here", allow_module_level=True)
 
 from fedgd.models.loops import convolving, normalising, threads
-from fedgd.models.loops.pooling import max_pool
+from fedgd.models.loops.pooling import pool
 from fedgd.models.loops.tanh import Tanh
 
 quick = settings(max_examples=60, derandomize=True, deadline=None, database=None)
@@ -77,7 +77,7 @@ def test_pooling_gives_ties_and_nan_to_whom_torch_does(shapes, count, channels, 
         x[x == 0], x[x == -2] = math.nan, -math.inf
     x.requires_grad_()
     want = F.max_pool2d(x, window.size, window.stride, 0, window.dilation)
-    got = max_pool(x.movedim(1, -1), window).movedim(-1, 1)
+    got = pool(x.movedim(1, -1), window, False).movedim(-1, 1)
     g = whole(*want.shape, seed=1)
     torch.testing.assert_close(got, want, rtol=0, atol=0, equal_nan=True)
     assert torch.equal(*(torch.autograd.grad(y, x, g)[0] for y in (got, want)))
@@ -123,7 +123,8 @@ def test_an_image_that_is_not_finite_spoils_no_other(width):
         convolving.convolve(x, window, filters, None)[0],
         convolving.images_gradient(x.shape, window, filters.mT.contiguous(), g)[0],
         *convolving.parameters_gradients(window, x.transpose(0, 1), g.transpose(0, 1)),
-        max_pool(x[0], window),
+        pool(x[0], window, False),
+        pool(x[0], window, True),
         normalising.normalise(x.flatten(2, 3), 1, filters[:, 0], filters[:, 1], 1e-5)[0][0],
     ):
         assert result.flatten(1).isfinite().all(1).tolist() == [True, False, True]

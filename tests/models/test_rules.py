@@ -84,22 +84,29 @@ def test_convolution_of_overlapping_windows(layout, inputs, outputs, bias, first
     check(build, shape, layout)
 
 
-@settings(quick, max_examples=60)
+@settings(quick, max_examples=150)
 @given(
-    st.sampled_from([3, 16]),
-    st.tuples(st.integers(3, 6), st.integers(3, 6)),
-    st.sampled_from([(2,), (2, 1), (2, (2, 1)), ((2, 2), 2), (3, 2, 1), (2, 2, 0, 1, True)]),
-    st.sampled_from([torch.channels_last, torch.contiguous_format]),
+    st.sampled_from(["max", "avg"]),
+    st.sampled_from([5, 16]),
+    st.lists(st.integers(3, 6), min_size=1, max_size=3),
+    st.sampled_from([(2,), (2, 1), (3, 2), (3, 2, 1), (2, 2, 0, True), (2, 2, 0, 1, True)]),
+    st.booleans(),
 )
-def test_pooling_gives_ties_to_whom_torch_does(channels, sides, terms, order):
-    generator = torch.Generator().manual_seed(0)
-    x = torch.randint(3, (2, channels, *sides), generator=generator).float()
-    x = x.contiguous(memory_format=order).requires_grad_()
-    got = kernels.kernel(F.max_pool2d, (x, *terms), {}, copies=kernels.LARGE)(x)
-    want = F.max_pool2d(x, *terms)
-    g = torch.randn(want.shape, generator=generator)
-    assert torch.equal(got, want)
-    torch.testing.assert_close(*(torch.autograd.grad(y, x, g) for y in (got, want)))
+def test_pooling_gives_what_torch_does(kind, channels, sides, terms, channels_last):
+    generator, func = torch.Generator().manual_seed(0), getattr(F, f"{kind}_pool{len(sides)}d")
+    x = torch.randint(3, (2, *sides, channels), generator=generator).float().movedim(-1, 1)
+    x = (x if channels_last else x.contiguous()).requires_grad_()
+    if kind == "avg":
+        terms = (*terms[:3], *map(bool, terms[3:]))
+    elif len(terms) == 4:
+        terms = (2, 2, 0, 2)
+    faster = kernels.kernel(func, (x, *terms), {}, copies=kernels.LARGE)
+    assert faster or len(terms) > 2
+    if faster:
+        got, want = faster(x), func(x, *terms)
+        g = torch.randn(want.shape, generator=generator)
+        torch.testing.assert_close(got, want)
+        torch.testing.assert_close(*(torch.autograd.grad(y, x, g) for y in (got, want)))
 
 
 @pytest.mark.parametrize("onednn", [False, True])

@@ -184,6 +184,8 @@ def _product(
     stacks, images = a.shape[:2]
     parts = c.shape[1] if summed else _parts(a.shape, -(-images * axes[0].length // ROWS))
     start = a.new_zeros(stacks, len(columns)) if start is None else start.contiguous()
+    assert b.numel() == stacks * (images if summed else 1) * axes[1].length * len(columns)
+    assert start.numel() == stacks * (parts if summed else 1) * len(columns)
     pieces = _pieces(columns)
     sizes = len(pieces), len(columns), stacks, images, parts
     run(_multiply, Product(a, b, c, start, *axes, pieces, *sizes, summed, overlapping))
@@ -214,5 +216,6 @@ def images_gradient(shape: torch.Size, window: Window, filters: Tensor, g: Tenso
     """For images of this shape, and filters[stacks, outputs, a window's entries]."""
     places, entries = _axes(window, shape)
     outputs = g.shape[3]
+    assert g.shape[:3] == (*shape[:2], places.length)
     axes = _rows(places.length, outputs), Axis(_evenly(outputs, 1), outputs, 0), places
     return _product(g, filters, g.new_empty(shape), axes, entries.table, overlapping=True)

@@ -123,6 +123,7 @@ def normalise(
 ) -> tuple[Tensor, Norm]:
     """The result, and what `derivatives` needs."""
     runs, images, places, channels = x.shape
+    assert weight.shape == bias.shape == (runs, channels // groups * groups) == x.shape[::3]
     means, inverse_spreads = x.new_zeros(2, runs, images, channels)
     sizes = runs, images, places, channels, channels // groups
     norm = Norm(x, weight, bias, means, inverse_spreads, *sizes, float(eps))

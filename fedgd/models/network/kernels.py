@@ -1,6 +1,7 @@
 """Faster ways to do what some of torch's functions without parameters do on a CPU."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -17,7 +18,21 @@ FEW_CHANNELS = 4
 Kernel = Callable[[Tensor], Tensor]
 
 
+def _pooling(axes: int, input: Tensor, terms: tuple[Any, ...], averaging: bool) -> Kernel | None:
+    """`terms` are the window's size, stride and dilation."""
+    from fedgd.models.loops.pooling import pool
+
+    window = Window(*(along(axes, term) for term in terms))
+
+    def pooled(x: Tensor) -> Tensor:
+        result = pool(x.flatten(0, -axes - 2).movedim(1, -1), window, averaging).movedim(-1, 1)
+        return result.view(*x.shape[:-axes], *result.shape[2:])
+
+    return pooled if input.ndim == axes + 2 and input.shape[1] >= FEW_CHANNELS else None
+
+
 def _max_pool(
+    axes: int,
     input: Tensor,
     kernel_size: Any,
     stride: Any = None,
@@ -26,14 +41,6 @@ def _max_pool(
     ceil_mode: bool = False,
     return_indices: bool = False,
 ) -> Kernel | None:
-    from fedgd.models.loops.pooling import max_pool
-
-    window = Window(*(along(2, value) for value in (kernel_size, stride or kernel_size, dilation)))
-
-    def by_loop(x: Tensor) -> Tensor:
-        result = max_pool(x.flatten(0, -4).movedim(1, -1), window).movedim(-1, 1)
-        return result.view(*x.shape[:-2], *result.shape[-2:])
-
     def by_torch(x: Tensor) -> Tensor:
         images = x.flatten(0, -4)
         result: Tensor = F.max_pool2d(images, kernel_size, stride, padding, dilation, ceil_mode)
@@ -41,10 +48,24 @@ def _max_pool(
             result.register_hook(lambda g: g.contiguous(memory_format=torch.channels_last))
         return result.view(*x.shape[:-2], *result.shape[-2:])
 
-    if input.ndim != 4:
+    if any(along(axes, padding)) or ceil_mode:
+        return by_torch if (axes, input.ndim) == (2, 4) else None
+    return _pooling(axes, input, (kernel_size, stride or kernel_size, dilation), False)
+
+
+def _avg_pool(
+    axes: int,
+    input: Tensor,
+    kernel_size: Any,
+    stride: Any = None,
+    padding: Any = 0,
+    ceil_mode: bool = False,
+    count_include_pad: bool = True,
+    divisor_override: int | None = None,
+) -> Kernel | None:
+    if any(along(axes, padding)) or ceil_mode or divisor_override:
         return None
-    inside = not any(along(2, padding)) and not ceil_mode
-    return by_loop if inside and input.shape[1] >= FEW_CHANNELS else by_torch
+    return _pooling(axes, input, (kernel_size, stride or kernel_size, 1), True)
 
 
 def _tanh(input: Tensor) -> Kernel:
@@ -54,7 +75,8 @@ def _tanh(input: Tensor) -> Kernel:
 
 
 _KERNELS: dict[Any, Callable[..., Kernel | None]] = {
-    F.max_pool2d: _max_pool,
+    **{getattr(F, f"max_pool{axes}d"): partial(_max_pool, axes) for axes in (1, 2, 3)},
+    **{getattr(F, f"avg_pool{axes}d"): partial(_avg_pool, axes) for axes in (1, 2, 3)},
     torch.tanh: _tanh,
     Tensor.tanh: _tanh,
 }

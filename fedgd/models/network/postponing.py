@@ -22,7 +22,7 @@ Call = Callable[[Any, Any, dict[str, Any]], Any]
 
 
 def _pools(func: Any, args: Any, x: Tensor) -> bool:
-    return func is F.max_pool2d and bool(args) and args[0] is x
+    return func in (F.max_pool1d, F.max_pool2d, F.max_pool3d) and bool(args) and args[0] is x
 
 
 def _memory(x: Tensor) -> int:
