@@ -1,8 +1,11 @@
 """Each use of torch's private API, by itself: elsewhere a failure may only pick a slower way."""
 
+import sys
+
+import pytest
 import torch
 
-from fedgd.models.internals import for_all, has_gradient_hooks, was_written
+from fedgd.models.internals import for_all, has_gradient_hooks, openmp, was_written
 
 
 def test_a_function_sees_the_whole_of_nested_vmaps():
@@ -23,3 +26,12 @@ def test_a_hook_on_a_parameter_shows():
     assert not has_gradient_hooks(parameter)
     parameter.register_hook(torch.neg)
     assert has_gradient_hooks(parameter)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="elsewhere torch's operators are used")
+def test_the_openmp_that_is_found_is_torchs_own():
+    before = torch.get_num_threads()
+    torch.set_num_threads(before + 1)
+    found = openmp().omp_get_max_threads()
+    torch.set_num_threads(before)
+    assert found == before + 1
