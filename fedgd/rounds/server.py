@@ -96,7 +96,7 @@ class NoisyDescent(Strategy):
                 hosted = (members >= clients.start) & (members < clients.stop)
                 own = np.where(hosted, members, ABSENT)[:, hosted.any(axis=0)]
             if clients and (own is None or own.size):
-                content = wire.train_request(server_round, arrays["w"], own)
+                content = wire.train_request(server_round, arrays, own)
                 messages.append(Message(content, node, MessageType.TRAIN))
                 self._asked[node] = clients
         return messages

@@ -13,6 +13,11 @@ RAW = "raw"
 DTYPES: dict[np.dtype[Any], str] = {
     np.dtype(name): name for name in ("float32", "float64", "int64")
 }
+ROUND = "round "
+"""With its number, the name of a round's arrays. A second record would cost as much as theirs.
+
+Metadata will not do: a Grid writes a reply's from the request, whatever the node has answered.
+"""
 
 FAILED, UNAVAILABLE = 2, 5
 """Flower's error codes for a ClientApp that raised, and for a node that cannot be reached."""
@@ -49,23 +54,23 @@ def unpack(array: Array) -> NDArray[Any]:
     return np.frombuffer(array.data, array.dtype).reshape(array.shape)
 
 
-def train_request(round: int, w: Array, members: Ints | None) -> RecordDict:
-    arrays = record(w=w) if members is None else record(w=w, members=pack(members))
-    return RecordDict({"arrays": arrays, "config": ConfigRecord({"round": round})})
+def train_request(round: int, iterate: ArrayRecord, members: Ints | None) -> RecordDict:
+    arrays = iterate if members is None else record(w=iterate["w"], members=pack(members))
+    return RecordDict({f"{ROUND}{round}": arrays})
 
 
 def read_train_request(message: Message) -> tuple[int, NDArray[Any], Ints | None]:
-    arrays, round = _record(message, "arrays", ArrayRecord), _whole(message, "round")
-    return round, unpack(arrays["w"]), unpack(arrays["members"]) if "members" in arrays else None
+    round, arrays = _of_round(message)
+    return round, arrays["w"], arrays.get("members")
 
 
 def train_reply(round: int, total: NDArray[Any]) -> RecordDict:
-    arrays = record(sum=pack(total))
-    return RecordDict({"arrays": arrays, "config": ConfigRecord({"round": round})})
+    return RecordDict({f"{ROUND}{round}": record(sum=pack(total))})
 
 
 def read_train_reply(message: Message) -> tuple[int, NDArray[Any]]:
-    return _whole(message, "round"), unpack(_record(message, "arrays", ArrayRecord)["sum"])
+    round, arrays = _of_round(message)
+    return round, arrays["sum"]
 
 
 def hosting_reply(clients: range) -> RecordDict:
@@ -76,15 +81,22 @@ def read_hosting_reply(message: Message) -> range:
     return range(_whole(message, "first"), _whole(message, "stop"))
 
 
-def _record(message: Message, key: str, kind: type) -> Any:
-    found = message.content[key]
+def _of_round(message: Message) -> tuple[int, dict[str, NDArray[Any]]]:
+    for key, found in message.content.items():
+        if key.startswith(ROUND):
+            arrays = _record(key, found, ArrayRecord).items()
+            return int(key.removeprefix(ROUND)), {name: unpack(array) for name, array in arrays}
+    raise KeyError(ROUND)
+
+
+def _record(key: str, found: object, kind: type) -> Any:
     if not isinstance(found, kind):
         raise ValueError(f"{key} is not an {kind.__name__}")
     return found
 
 
 def _whole(message: Message, key: str) -> int:
-    value = _record(message, "config", ConfigRecord)[key]
+    value = _record("config", message.content["config"], ConfigRecord)[key]
     if not isinstance(value, int):
         raise ValueError(f"{key} is not a whole number")
     return value

@@ -8,6 +8,7 @@ from fedgd.deployment import node_app
 from fedgd.deployment.folders import ServerFolder
 from fedgd.deployment.server_app import serve_run
 from fedgd.deployment.writing import deploy
+from fedgd.rounds import wire
 from fedgd.rounds.grid import BasicGrid
 
 CLINICS = {
@@ -56,7 +57,7 @@ class InProcess(BasicGrid):
         replies = []
         for request in messages:
             if request.metadata.message_type == "train":
-                self.round = request.content["config"]["round"]
+                self.round = wire.read_train_request(request)[0]
             self.tamper(request)
             name = list(self.nodes)[request.metadata.dst_node_id - 100]
             config = {"folder": str(self.nodes[name])}

@@ -29,7 +29,7 @@ def clinics(tmp_path):
 
 
 def sums(grid):
-    replies = (r for r in grid.replies if r.has_content() and "arrays" in r.content)
+    replies = (r for r in grid.replies if r.has_content() and r.content.array_records)
     return np.array([wire.read_train_reply(reply)[1][0] for reply in replies])
 
 
@@ -79,9 +79,9 @@ def test_more_rounds_at_the_same_noise_are_refused_before_anything_is_sent(clini
 
 def test_a_server_that_asks_for_a_round_again_gets_fresh_noise_and_pays(clinics):
     def same_request(request):
-        if "arrays" in request.content:
-            request.content["config"]["round"] = 1
-            request.content["arrays"] = ArrayRecord({"w": wire.pack(np.zeros((1, 31)))})
+        for name in request.content.array_records:
+            del request.content[name]
+            request.content["round 1"] = ArrayRecord({"w": wire.pack(np.zeros((1, 31)))})
             requests.append(request)
 
     requests, clinics.tamper = [], same_request
@@ -113,7 +113,7 @@ def test_a_reply_holds_one_vector_with_the_promised_noise_and_nothing_else(tmp_p
     grid = InProcess(tmp_path, settings={"rounds": 100, "server.step": 1e-12})
     summary = grid.train().summary
     shapes = {tuple((k, *record) for k, record in sorted(r.content.items())) for r in grid.replies}
-    assert shapes == {(("config", "first", "stop"),), (("arrays", "sum"), ("config", "round"))}
+    assert shapes == {(("config", "first", "stop"),), *(((f"round {t}", "sum"),) for t in range(1, 101))}
     privacy, rows = summary["privacy"], sum(summary["clients"]["sizes"])
     spread = sums(grid).reshape(100, 3, -1).std(axis=0, ddof=1).mean()
     # 9,300 draws put the estimate within 0.8% of the truth, give or take.
@@ -141,8 +141,8 @@ def test_a_node_with_a_damaged_ledger_sends_nothing(clinics):
 @pytest.mark.parametrize("members", [[[0, 0]], [[0, 5]], [[0], [1]], [[-2]], [[0.0]]])
 def test_a_cohort_that_repeats_a_client_or_names_a_foreign_one_is_refused(tmp_path, members):
     def tamper(request):
-        if "arrays" in request.content:
-            request.content["arrays"]["members"] = wire.pack(np.array(members))
+        for arrays in request.content.array_records.values():
+            arrays["members"] = wire.pack(np.array(members))
 
     grid = InProcess(tmp_path, settings={"clients.count": 6}, nodes=2)
     grid.tamper = tamper

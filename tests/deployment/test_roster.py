@@ -41,7 +41,7 @@ def test_with_too_few_nodes_a_run_stops_and_resumes_with_nothing_lost(tmp_path):
 
 def test_nodes_that_are_there_and_fail_do_not_run_the_rounds_down(tmp_path):
     grid = InProcess(tmp_path, settings=NO_NOISE)
-    grid.tamper = lambda request: request.content.pop("arrays", None)
+    grid.tamper = lambda request: request.content.pop(f"round {grid.round}", None)
     with pytest.raises(FedgdError, match="3 rounds in a row"):
         grid.train()
     assert "it raised KeyError" in summary(grid.server.runs / "first")["faults"][0]["reason"]

@@ -160,7 +160,7 @@ def test_a_node_keeps_to_its_terms_and_its_own_entropy_and_sends_only_sums(tmp_p
         "central": ["central_noise"],
         "no-privacy": ["no_privacy"],
     }
-    assert heard == ["first", "round", "stop", "sum"]
+    assert heard == ["first", "stop", "sum"]
     for drawn in ("noise", "open-batches"):
         first, second = (weights(site.server / f"runs/{drawn}-{n}") for n in (1, 2))
         assert (first != second).all()

@@ -60,7 +60,7 @@ def constant(round, value, shape=(1, SIZE)):
 
 
 def with_array(array):
-    return RecordDict({"arrays": ArrayRecord({"sum": array}), "config": ConfigRecord({"round": 2})})
+    return RecordDict({"round 2": ArrayRecord({"sum": array})})
 
 
 @pytest.mark.parametrize(
@@ -69,7 +69,9 @@ def with_array(array):
         ([], "no reply in time"),
         ([Error(2, "it raised\x1b[2J")], "no sum (it raised [2J)"),
         ([RecordDict()], "malformed"),
-        ([RecordDict({"arrays": ConfigRecord(), "config": ArrayRecord()})], "is not an"),
+        ([RecordDict({"round 2": ArrayRecord()})], "malformed"),
+        ([RecordDict({"round 2": ConfigRecord()})], "is not an"),
+        ([RecordDict({"round two": constant(2, 1.0)["round 2"]})], "'two'"),
         ([with_array(Array("object", (1, SIZE), "raw", b"\x80\x04."))], "type raw object"),
         ([with_array(Array("float64", (1, SIZE), "raw", b"short"))], "buffer size"),
         ([constant(2, np.nan)], "not finite"),
