@@ -22,7 +22,7 @@ from flwr.serverapp.strategy import Strategy
 from fedgd.errors import FedgdError
 from fedgd.gradient.cohorts import ABSENT
 from fedgd.randomness import Ints
-from fedgd.rounds import wire
+from fedgd.rounds import records, wire
 from fedgd.rounds.descent import Descent
 from fedgd.theory.objective import squares
 
@@ -60,7 +60,7 @@ class NoisyDescent(Strategy):
         log(INFO, "\t└──> %s rounds of step %.3g", plan.rounds, plan.problem.step)
 
     def iterate(self) -> ArrayRecord:
-        return wire.record(w=wire.pack(self.descent.w.astype(self._dtype)))
+        return records.arrays(w=wire.pack(self.descent.w.astype(self._dtype)))
 
     def meet(self, grid: Grid) -> None:
         """Ask new nodes which clients they host, until every client has a node."""

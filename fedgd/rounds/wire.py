@@ -7,6 +7,7 @@ from flwr.app import Array, ArrayRecord, ConfigRecord, Message, RecordDict
 from numpy.typing import NDArray
 
 from fedgd.randomness import Ints
+from fedgd.rounds import records
 
 RAW = "raw"
 """Bare bytes: Flower's own NumPy format would take a third of a small round."""
@@ -36,15 +37,7 @@ def reply_bytes(numbers: int) -> int:
 
 
 def pack(values: NDArray[Any]) -> Array:
-    return Array(DTYPES[values.dtype], values.shape, RAW, values.tobytes())
-
-
-def record(**arrays: Array) -> ArrayRecord:
-    """Given a dict, Flower's constructor would build each Array a second time."""
-    made = ArrayRecord()
-    for name, array in arrays.items():
-        made[name] = array
-    return made
+    return records.array(DTYPES[values.dtype], values.shape, RAW, values.tobytes())
 
 
 def unpack(array: Array) -> NDArray[Any]:
@@ -55,8 +48,9 @@ def unpack(array: Array) -> NDArray[Any]:
 
 
 def train_request(round: int, iterate: ArrayRecord, members: Ints | None) -> RecordDict:
-    arrays = iterate if members is None else record(w=iterate["w"], members=pack(members))
-    return RecordDict({f"{ROUND}{round}": arrays})
+    if members is not None:
+        iterate = records.arrays(w=iterate["w"], members=pack(members))
+    return records.content(f"{ROUND}{round}", iterate)
 
 
 def read_train_request(message: Message) -> tuple[int, NDArray[Any], Ints | None]:
@@ -65,7 +59,7 @@ def read_train_request(message: Message) -> tuple[int, NDArray[Any], Ints | None
 
 
 def train_reply(round: int, total: NDArray[Any]) -> RecordDict:
-    return RecordDict({f"{ROUND}{round}": record(sum=pack(total))})
+    return records.content(f"{ROUND}{round}", records.arrays(sum=pack(total)))
 
 
 def read_train_reply(message: Message) -> tuple[int, NDArray[Any]]:

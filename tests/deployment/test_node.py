@@ -113,7 +113,10 @@ def test_a_reply_holds_one_vector_with_the_promised_noise_and_nothing_else(tmp_p
     grid = InProcess(tmp_path, settings={"rounds": 100, "server.step": 1e-12})
     summary = grid.train().summary
     shapes = {tuple((k, *record) for k, record in sorted(r.content.items())) for r in grid.replies}
-    assert shapes == {(("config", "first", "stop"),), *(((f"round {t}", "sum"),) for t in range(1, 101))}
+    assert shapes == {
+        (("config", "first", "stop"),),
+        *(((f"round {t}", "sum"),) for t in range(1, 101)),
+    }
     privacy, rows = summary["privacy"], sum(summary["clients"]["sizes"])
     spread = sums(grid).reshape(100, 3, -1).std(axis=0, ddof=1).mean()
     # 9,300 draws put the estimate within 0.8% of the truth, give or take.
