@@ -1,5 +1,6 @@
 """The Flower Strategy and ServerApp. They see messages and nothing else, on any Grid."""
 
+import math
 import time
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
@@ -142,6 +143,7 @@ class NoisyDescent(Strategy):
         self._latest_fault[fault.clients] = len(self.faults)
         self.faults.append(fault)
 
+    @np.errstate(all="ignore")
     def _checked(self, reply: Message, round: int) -> np.ndarray:
         if reply.has_error():
             raise ValueError(f"no sum ({wire.printable(reply.error.reason)})")
@@ -150,7 +152,7 @@ class NoisyDescent(Strategy):
             raise ValueError(f"a late reply, for round {answered}")
         if total.shape != self.descent.w.shape:
             raise ValueError(f"a reply of shape {total.shape}")
-        if total.dtype.kind != "f" or not np.isfinite(squares(total.ravel())):
+        if total.dtype.kind != "f" or not math.isfinite(squares(total.ravel())):
             raise ValueError("a reply that is not finite")
         return total
 

@@ -12,12 +12,19 @@ from fedgd.models.linear import Linear
 from fedgd.randomness import Floats, Ints
 
 MAX_GRAM_WIDTH = 3000
+# Past 10,000 numbers OpenBLAS wakes its threads, which then spin and slow torch's.
+_LONGEST_DOT = 1 << 13
 
 
 def squares(w: Floats) -> Floats:
-    """‖w‖² along the last axis. Not by the BLAS, whose idle threads would slow torch's."""
-    result: Floats = np.einsum("...i,...i->...", w, w)
-    return result
+    """‖w‖² along the last axis."""
+    if w.shape[-1] <= _LONGEST_DOT:
+        found: Floats = np.vecdot(w, w)
+    else:
+        blocks, rest = divmod(w.shape[-1], _LONGEST_DOT)
+        whole = w[..., rest:].reshape(*w.shape[:-1], blocks, _LONGEST_DOT)
+        found = squares(whole).sum(-1) + squares(w[..., :rest])
+    return found
 
 
 @dataclass(frozen=True, eq=False)
