@@ -21,38 +21,83 @@ from fedgd.randomness import Floats
 EVALUATION_FLOATS = 1 << 20
 
 
+class Design:
+    """A batch laid out for the products of so many runs.
+
+    One that is used round after round also keeps what it derives from a clip and from weights.
+    """
+
+    def __init__(self, model: "Linear", batch: Batch, runs: int) -> None:
+        assert batch.norms is not None
+        self.x, self.norms, self._loss = batch.x, batch.norms, model.loss
+        groups, self.units, self.rows, width = batch.x.shape
+        self._flat, self._y = batch.x.flatten(1, 2), batch.y.reshape(groups, 1, -1)
+        self._count = count = runs * model.outputs // groups
+        self._narrow = groups == 1 and count < NARROW
+        matrices, self._columns = by_core(self.x.new_empty(groups, count, width), self._flat.mT)
+        self.stacked = matrices.shape
+        """The shape in which the products take and give the runs' parameters."""
+        self._scored = (runs, model.outputs, self.units * self.rows)
+        self._limits: tuple[Tensor, Tensor, Tensor] | None = None
+        self._weighted: tuple[Tensor, Tensor] | None = None
+
+    def gradients(self, w: Tensor) -> "LinearGradients":
+        matrices = w.view(*self.stacked)
+        if self._narrow:  # The cores share the rows, not the scores.
+            scores = product(self._flat, matrices.mT).mT.contiguous()
+        else:
+            scores = torch.bmm(matrices, self._columns)
+        return LinearGradients(self._loss.slope(scores.view(*self._scored), self._y), self)
+
+    def limits(self, bound: Tensor) -> tuple[Tensor, Tensor]:
+        """The least and the greatest slope that keep each record's gradient within the bound."""
+        if self._limits is None or self._limits[0] is not bound:
+            limit = bound / self.norms.reshape(self._y.shape)
+            self._limits = bound, -limit, limit
+        return self._limits[1:]
+
+    def factors(self, slopes: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
+        """Two stacks whose product is the weighted sum of the records, in the shape `stacked`."""
+        depth, count, width = self.stacked
+        # The weights go on whichever side has fewer numbers, if the runs that share rows agree.
+        if self._weighted is None or self._weighted[0] is not weights:
+            if width >= self._count or len(weights) > len(self._flat):
+                slopes = slopes * weights.reshape(len(weights), 1, -1)
+                return slopes.view(depth, count, -1), self._columns.mT
+            rows = self._flat * weights.reshape(len(weights), -1, 1)
+            self._weighted = weights, rows.expand(depth, -1, -1)
+        return slopes.view(depth, count, -1), self._weighted[1]
+
+
 class LinearGradients(Gradients):
-    def __init__(self, slopes: Tensor, x: Tensor, norms: Tensor) -> None:
-        """slopes[runs, outputs, units, rows], of a batch's rows x and their norms."""
-        self.slopes, self.x, self.norms = slopes, x, norms
+    def __init__(self, slopes: Tensor, design: Design) -> None:
+        """slopes[runs, outputs, units × rows]"""
+        self.slopes, self.design = slopes, design
+
+    def _by_unit(self) -> Tensor:
+        return self.slopes.view(*self.slopes.shape[:2], self.design.units, self.design.rows)
 
     def record_norms(self) -> Tensor:
-        return self.slopes.square().sum(1).sqrt_().mul_(self.norms)
+        return self._by_unit().square().sum(1).sqrt_().mul_(self.design.norms)
 
     def rescale(self, factors: Tensor) -> None:
-        self.slopes.mul_(factors[:, None]).nan_to_num_(0, 0, 0)
+        self._by_unit().mul_(factors[:, None]).nan_to_num_(0, 0, 0)
 
     def clip_records(self, bound: Tensor) -> None:
         if self.slopes.shape[1] > 1:
             return super().clip_records(bound)
-        limit = (bound / self.norms).unsqueeze(1)
-        self.slopes.nan_to_num_(0, 0, 0).clamp_(-limit, limit)
+        self.slopes.nan_to_num_(0, 0, 0).clamp_(*self.design.limits(bound))
 
     def messages(self, weights: Tensor) -> Vectors:
-        (groups, units, rows, _), runs = self.x.shape, len(self.slopes)
-        weighted = (self.slopes * weights[:, None]).view(groups, -1, units, rows)
-        sums = product(weighted.transpose(1, 2), self.x).reshape(groups, units, runs // groups, -1)
+        x, runs = self.design.x, len(self.slopes)
+        groups, units, rows, _ = x.shape
+        weighted = (self._by_unit() * weights[:, None]).view(groups, -1, units, rows)
+        sums = product(weighted.transpose(1, 2), x).reshape(groups, units, runs // groups, -1)
         return Vectors.of(sums.transpose(1, 2).flatten(0, 1))
 
     def add_to(self, target: Tensor, weights: Tensor) -> None:
-        x = self.x.flatten(1, 2)
-        slopes, (groups, rows, _) = self.slopes, x.shape
-        # The weights go on whichever side has fewer numbers, if the runs that share rows agree.
-        if weights.shape[0] <= groups and x.numel() < slopes.numel():
-            x = x * weights.reshape(-1, rows, 1)
-        else:
-            slopes = slopes * weights.unsqueeze(1)
-        target += product(*by_core(slopes.reshape(groups, -1, rows), x)).reshape(target.shape)
+        sums = product(*self.design.factors(self.slopes, weights))
+        target.view(*self.design.stacked).add_(sums)
 
 
 class Linear(Model):
@@ -96,16 +141,7 @@ class Linear(Model):
         return Batch(x, y.to(x), squares(x).sqrt_())
 
     def gradients(self, w: Tensor, batch: Batch, seeds: Tensor | None = None) -> Gradients:
-        assert batch.norms is not None
-        x, runs, (groups, units, rows) = batch.x, w.shape[0], batch.y.shape
-        matrix = w.view(groups, -1, self.width)
-        if groups == 1 and matrix.shape[1] < NARROW:  # The cores share the rows, not the scores.
-            scores = product(x.flatten(1, 2), matrix.mT).mT
-        else:
-            scores = torch.bmm(*by_core(matrix, x.flatten(1, 2).mT))
-        scores = scores.contiguous().view(runs, self.outputs, -1)
-        slopes = self.loss.slope(scores, batch.y.reshape(groups, 1, -1))
-        return LinearGradients(slopes.view(runs, self.outputs, units, rows), x, batch.norms)
+        return Design(self, batch, len(w)).gradients(w)
 
     def scores(self, w: Floats, x: NDArray[Any]) -> Iterator[tuple[slice, Tensor, Tensor]]:
         """In float64, a chunk at a time: which rows, their features, and [runs, outputs, rows]."""

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -14,7 +15,7 @@ from fedgd.data.federation import Rows
 from fedgd.models import gradient_backend
 from fedgd.models.base import Batch, Gradients, find_device
 from fedgd.models.copies import Copies, Parts
-from fedgd.models.linear import Linear
+from fedgd.models.linear import Design, Linear
 from fedgd.node.allocator import keep_freed_memory
 from fedgd.node.layout import chunks, rounded
 from fedgd.planning import Plan
@@ -34,6 +35,8 @@ class Piece:
     """[runs or 1, units, rows]"""
     rows: Ints
     """[groups, units, rows]: which of the block's rows these are."""
+    design: Design | None = None
+    """A linear model's layout of the batch, if it is kept from round to round."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,6 +47,10 @@ class Clip:
     """[runs or 1, 1]"""
     watch: Callable[[Tensor], None] | None = None
     """Is shown the norms over the bound, before they are clipped. Only the observer sets it."""
+
+    @cached_property
+    def by_record(self) -> Tensor:
+        return self.bound.unsqueeze(-1)
 
     def show(self, norms: Tensor, weights: Tensor) -> None:
         if self.watch:
@@ -134,6 +141,12 @@ class Hosted:
                 batch = replace(batch, gram=batch.gram[..., :length] if whole else None)
             yield Piece(batch, values[..., part], index)
 
+    def standing(self, piece: Piece, runs: int) -> Piece:
+        """For use in every round, by so many runs."""
+        if not isinstance(self._backend, Linear):
+            return piece
+        return replace(piece, design=Design(self._backend, piece.batch, runs))
+
     def keys(self, stream: Callable[[], Stream], count: int) -> Ints | None:
         """A key for each of `count` runs, if the model draws anything."""
         return stream().words(count) if self.model.random else None
@@ -148,12 +161,14 @@ class Hosted:
         seeds = None
         if keys is not None:
             seeds = torch.from_numpy(keys[:, None, None] + piece.rows * _SEED_STEP).to(self.device)
-        if isinstance(w, Tensor):
-            gradients = self._backend.gradients(w, piece.batch, seeds)
-        else:
+        if not isinstance(w, Tensor):
             gradients = self._backend.gradients_at(w, piece.batch, seeds)
+        elif piece.design:
+            gradients = piece.design.gradients(w)
+        else:
+            gradients = self._backend.gradients(w, piece.batch, seeds)
         if clip is not None:
             if clip.watch:
                 clip.show(gradients.record_norms(), piece.weights)
-            gradients.clip_records(clip.bound.unsqueeze(-1))
+            gradients.clip_records(clip.by_record)
         return gradients
