@@ -3,9 +3,9 @@
 import hashlib
 import math
 import secrets
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import cached_property
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 import numpy as np
 import torch
@@ -19,8 +19,12 @@ Ints = NDArray[Any]
 """Of int64."""
 
 _ZEROS = memoryview(bytes(1 << 16))
+_FROM_ZERO = modes.CTR(bytes(16))
 _FRACTION, _TWO = (1 << 52) - 1, 1 << 62
 """The bits of a float64's fraction, and those of the number 2."""
+_ROUNDS_AHEAD, _NUMBERS_AHEAD = 16, 1 << 17
+
+Draw = TypeVar("Draw")
 
 Streams = Callable[..., "Stream"]
 """`Randomness.stream`, with the first part of the address filled in."""
@@ -38,22 +42,51 @@ class Randomness:
         return Stream(hashlib.blake2s(repr(address).encode(), key=self._key).digest())
 
 
+class Ahead(Generic[Draw]):
+    """Each round's draw of about `size` numbers.
+
+    A small draw costs mostly its calls, so those of several rounds are made together. Its address
+    fixes a draw whenever it is made.
+    """
+
+    def __init__(self, size: int) -> None:
+        self._count = max(1, min(_ROUNDS_AHEAD, _NUMBERS_AHEAD // size))
+        self._made: dict[int, Draw] = {}
+
+    def get(self, round: int, draw: Callable[[range], Iterable[Draw]]) -> Draw:
+        """`draw` must always be the same. Kept here, it would tie its owner into a cycle."""
+        if round not in self._made:
+            first = round - round % self._count
+            rounds = range(first, first + self._count)
+            self._made = dict(zip(rounds, draw(rounds), strict=True))
+        return self._made.pop(round)
+
+
 class Stream:
     """AES-256 in counter mode. Two short draws give the same numbers as one long draw."""
 
-    def __init__(self, key: bytes) -> None:
-        self._key = key
+    def __init__(self, *keys: bytes) -> None:
+        self._keys = keys
+
+    @classmethod
+    def abreast(cls, streams: Iterable["Stream"]) -> "Stream":
+        """Unread streams as one: each gives its own entry along the first axis of a draw."""
+        return cls(*(key for stream in streams for key in stream._keys))
 
     @cached_property
-    def _cipher(self) -> CipherContext:
-        return Cipher(algorithms.AES(self._key), modes.CTR(bytes(16))).encryptor()
+    def _ciphers(self) -> list[CipherContext]:
+        return [Cipher(algorithms.AES(key), _FROM_ZERO).encryptor() for key in self._keys]
 
     def words(self, count: int) -> Ints:
         """Uniform on all 64-bit integers."""
+        share, rest = divmod(count, len(self._keys))
+        assert not rest
         found = np.empty(count + 2, "<i8")  # The cipher asks for a block to spare.
         target = found.data.cast("B")
-        for first in range(0, 8 * count, len(_ZEROS)):
-            self._cipher.update_into(_ZEROS[: 8 * count - first], target[first:])
+        for index, cipher in enumerate(self._ciphers):
+            end = 8 * share * (index + 1)
+            for first in range(end - 8 * share, end, len(_ZEROS)):
+                cipher.update_into(_ZEROS[: end - first], target[first:])
         return found[:count]
 
     def seed(self) -> int:

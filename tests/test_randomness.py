@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from fedgd.randomness import Randomness
+from fedgd.randomness import Ahead, Randomness, Stream
 
 
 def stream(*address):
@@ -34,6 +34,19 @@ def test_a_long_draw_never_repeats_a_block():
     words = stream("x").words(50_001)
     assert (words == np.concatenate([pieces.words(20_000), pieces.words(30_001)])).all()
     assert len(np.unique(words)) == len(words)
+
+
+@pytest.mark.parametrize("size", [1, 7, 9001])
+def test_streams_abreast_give_each_its_own_draws(size):
+    together = Stream.abreast(stream("x", t) for t in range(3))
+    joined = np.hstack([together.signed(3, size), together.signed(3, 2)])
+    assert (joined == [stream("x", t).signed(size + 2) for t in range(3)]).all()
+
+
+@pytest.mark.parametrize("size", [1, 50_000, 10**6])
+def test_a_draw_made_ahead_is_that_of_its_round(size):
+    ahead, rounds = Ahead(size), [*range(5, 40), 39, 7, -1, -2, -17]
+    assert [ahead.get(round, list) for round in rounds] == rounds
 
 
 def test_normal_draws_are_gaussian_into_the_tails():

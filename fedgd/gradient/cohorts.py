@@ -37,7 +37,7 @@ class Cohorts:
         """π"""
         return self.size / len(self.shares)
 
-    @property
+    @cached_property
     def everyone(self) -> bool:
         return self.rate == 1 and self.survival == 1
 

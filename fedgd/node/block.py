@@ -18,7 +18,7 @@ from fedgd.node.hosted import Clip, Hosted, Piece
 from fedgd.node.layout import Selection, envelope
 from fedgd.node.local import LocalTraining
 from fedgd.node.summing import Sum
-from fedgd.randomness import Floats, Ints, Randomness, Streams
+from fedgd.randomness import Ahead, Floats, Ints, Randomness, Stream, Streams
 from fedgd.rounds.stack import Stack
 
 
@@ -35,8 +35,8 @@ class Cohort:
     """For each stage of noise."""
     deviation: Tensor
     """[runs or 1, 1]: of the noise on the sum, if that on the messages is Gaussian."""
-    standing: bool
-    """Whether every round works on the same rows in the same layout."""
+    everyone: bool = False
+    """Whether these are all the block's clients, as in every other round."""
 
 
 Chunk = tuple[slice, Iterable[Piece]]
@@ -70,9 +70,14 @@ class Block:
         self._by_message = (
             self._clips_messages or self._local or self.model.mixes_rows or not self._noise_on_sum
         )
+        self._noise = Ahead[Tensor](stack.runs * self.model.size)
+        rows_used = int(self.estimator.batches.divisors[clients.start : clients.stop].sum())
+        self._batches = Ahead[Selection](stack.runs * rows_used)
+        """Of rounds that everyone takes part in."""
 
     def answer(self, round: int, w: NDArray[Any], members: Ints | None) -> NDArray[Any]:
         """[runs, d]: the weighted sum of the messages of `members[runs, m]`, or of everyone."""
+        assert len(w) == self.stack.runs  # or they would share their noise
         with self._hosted.computing():
             return self._sum(round, self._tensor(w), members, self._clip, noisy=True).cpu().numpy()
 
@@ -94,10 +99,10 @@ class Block:
     def _sum(
         self, round: int, w: Tensor, members: Ints | None, clip: Clip | None, noisy: bool
     ) -> Tensor:
-        streams: Streams = partial(self.randomness.stream, self.clients.start, round)
+        streams = self._streams(round)
         cohort = self._everyone if members is None else self._cohort(members)
         total = torch.zeros_like(w)
-        if not cohort.present.any():
+        if not (cohort.everyone or cohort.present.any()):
             return total
         on_records = clip if self._clips_records else None
         if self._local:
@@ -106,7 +111,8 @@ class Block:
         else:
             keys = self._hosted.keys(partial(streams, "dropout"), len(w))
             gradients = partial(self._hosted.gradients, w, on_records, keys)
-            work = self._standing_work if cohort.standing else self._work(cohort, streams)
+            standing = cohort.everyone and self.estimator.batches.full
+            work = self._standing_work if standing else self._work(cohort, round)
             if self._by_message:
                 into = self._summing(total, streams, cohort, clip, noisy)
                 for units, pieces in work:
@@ -115,8 +121,16 @@ class Block:
                 for piece in (piece for _, pieces in work for piece in pieces):
                     gradients(piece).add_to(total, piece.weights)
         if noisy and self._noise_on_sum and self._stages:
-            total.addcmul_(streams("noise").normal(*total.shape).to(total), cohort.deviation)
+            total.addcmul_(self._noise.get(round, self._draw_noise), cohort.deviation)
         return total
+
+    def _streams(self, round: int) -> Streams:
+        return partial(self.randomness.stream, self.clients.start, round)
+
+    def _draw_noise(self, rounds: range) -> Iterable[Tensor]:
+        stream = Stream.abreast(self._streams(round)("noise") for round in rounds)
+        noise = stream.normal(len(rounds), self.stack.runs, self.model.size)
+        return noise.to(self._clip.bound).unbind()
 
     def _summing(
         self, total: Tensor, streams: Streams, cohort: Cohort, clip: Clip | None, noisy: bool
@@ -152,7 +166,7 @@ class Block:
     def _everyone(self) -> Cohort:
         full = self.estimator.batches.full
         members = np.tile(np.array(self.clients), (1 if full else self.stack.runs, 1))
-        return replace(self._cohort(members), standing=full)
+        return replace(self._cohort(members), everyone=True)
 
     def _cohort(self, members: Ints) -> Cohort:
         present = members != ABSENT
@@ -164,24 +178,28 @@ class Block:
         scales = [table[self._plan_of_run, clients] for table in self._scales]
         variance = sum(np.square(shares * scales[i]).sum(1, keepdims=True) for i in self._stages)
         deviation = self._tensor(np.atleast_2d(np.sqrt(variance)))
-        return Cohort(clients, present, shares, scales, deviation, standing=False)
+        return Cohort(clients, present, shares, scales, deviation)
 
-    def _work(self, cohort: Cohort, streams: Streams) -> Iterator[Chunk]:
+    def _select(self, cohort: Cohort, round: int) -> Selection:
         batches, clients = self.estimator.batches, cohort.clients
         counts, positions = batches.sizes[clients], None
         if not batches.full:
-            picks, drawn = batches.draw(streams("batch"), clients.ravel())
+            picks, drawn = batches.draw(self._streams(round)("batch"), clients.ravel())
             positions, counts = picks.reshape(*clients.shape, -1), drawn.reshape(clients.shape)
-        return self._chunks(
-            cohort, Selection(counts * cohort.present, self._firsts(clients), positions)
-        )
+        return Selection(counts * cohort.present, self._firsts(clients), positions)
+
+    def _work(self, cohort: Cohort, round: int) -> Iterator[Chunk]:
+        select = partial(self._select, cohort)
+        if cohort.everyone:
+            return self._chunks(cohort, self._batches.get(round, partial(map, select)))
+        return self._chunks(cohort, select(round))
 
     @cached_property
     def _standing_work(self) -> list[Chunk]:
-        clients = self._everyone.clients
-        selection = Selection(self.estimator.batches.sizes[clients], self._firsts(clients), None)
-        found = self._chunks(self._everyone, selection)
-        return [(units, list(pieces)) for units, pieces in found]
+        """Everyone's full batches: the same rows in the same layout, in every round."""
+        found = self._chunks(self._everyone, self._select(self._everyone, round=0))
+        keep = partial(self._hosted.standing, runs=self.stack.runs)
+        return [(units, list(map(keep, pieces))) for units, pieces in found]
 
     def _chunks(self, cohort: Cohort, selection: Selection) -> Iterator[Chunk]:
         hosted, runs, groups = self._hosted, self.stack.runs, len(cohort.clients)

@@ -8,7 +8,7 @@ from fedgd.data.federation import Rows
 from fedgd.node.block import Block
 from fedgd.planning import Plan
 from fedgd.randomness import Floats, Ints, Randomness
-from fedgd.rounds.descent import complete_gradient
+from fedgd.rounds.descent import ServerTerms
 from fedgd.rounds.stack import Stack
 
 OPACUS_SLOWDOWN = 100
@@ -31,7 +31,9 @@ class Draws:
     ) -> None:
         self.plan, self.runs, self.randomness = plan, runs, randomness
         hosted = hosted or range(len(plan.facts.sizes))
-        self.block = Block(Stack([replace(plan, repeats=runs)]), rows, hosted, randomness)
+        stack = Stack([replace(plan, repeats=runs)])
+        self.block = Block(stack, rows, hosted, randomness)
+        self._terms = ServerTerms(stack, randomness)
 
     def cohorts(self, round: int) -> Ints | None:
         return self.plan.estimator.cohorts.draw(self.randomness.stream("cohort", round), self.runs)
@@ -39,5 +41,4 @@ class Draws:
     def gradients(self, round: int, w: Floats, members: Ints | None) -> Floats:
         """g[runs, size] at w[runs, size], as the server would step along it."""
         total = self.block.answer(round, w, members).astype(np.float64)
-        noise, l2 = np.array(self.plan.estimator.central_noise), np.array(self.plan.problem.l2)
-        return complete_gradient(total, w, noise, l2, self.randomness, round)
+        return self._terms.complete(total, w, round)

@@ -1,15 +1,17 @@
 """The server's arithmetic: complete the gradient, step, project, average. It has no Flower."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
+from torch import Tensor
 
 from fedgd.errors import DivergenceError
 from fedgd.gradient.cohorts import ABSENT
-from fedgd.randomness import Floats, Ints, Randomness
+from fedgd.randomness import Ahead, Floats, Ints, Randomness, Stream
 from fedgd.rounds.optimizers import OPTIMIZERS, Memory
 from fedgd.rounds.stack import Stack
 from fedgd.theory.objective import squares
@@ -20,16 +22,29 @@ FAR = 1e10
 SAVED = ("w", "weighted_sum", "second_moments", "heard", "participation", "busiest", "active")
 
 
-def complete_gradient(
-    total: Floats, w: Floats, noise: Floats, l2: Floats, randomness: Randomness, round: int
-) -> Floats:
-    """g: the clients' sum, which it overwrites, with the central noise and then λw."""
-    if np.count_nonzero(noise):
-        draws = randomness.stream("central noise", round).normal(*w.shape).numpy()
-        total += np.multiply(draws, noise, out=draws)
-    if np.count_nonzero(l2):
-        total += l2 * w
-    return total
+class ServerTerms:
+    """What turns the clients' sum into g: the central noise, and then λw."""
+
+    def __init__(self, stack: Stack, randomness: Randomness) -> None:
+        self._randomness, self._shape = randomness, (stack.runs, stack.first.model.size)
+        l2 = stack.each(lambda p: [0 if p.scenario.clients.trains_locally else p.problem.l2])
+        deviation = stack.each(lambda p: [p.estimator.central_noise])
+        self._l2 = l2 if l2.any() else None
+        self._deviation = torch.from_numpy(deviation) if deviation.any() else None
+        self._noise = Ahead[Tensor](math.prod(self._shape))
+
+    def complete(self, total: Floats, w: Floats, round: int) -> Floats:
+        """g, in place of the sum."""
+        if self._deviation is not None:
+            noise = self._noise.get(round, self._draw_noise)
+            torch.from_numpy(total).addcmul_(noise, self._deviation)
+        if self._l2 is not None:
+            total += self._l2 * w
+        return total
+
+    def _draw_noise(self, rounds: range) -> Iterable[Tensor]:
+        stream = Stream.abreast(self._randomness.stream("central noise", t) for t in rounds)
+        return stream.normal(len(rounds), *self._shape).unbind()
 
 
 class Descent:
@@ -59,10 +74,12 @@ class Descent:
         self.active = np.ones(runs, bool)
         """False for a run that has ended because a client would have passed its cap."""
 
-        self._steps = np.array([p.problem.steps() for p in stack.plans])
-        self._l2 = stack.each(lambda p: [0 if p.scenario.clients.trains_locally else p.problem.l2])
+        self._cohorts, self._server = plan.estimator.cohorts, plan.scenario.server
+        self._members = Ahead[Ints | None](runs * self._cohorts.size)
+        self._terms = ServerTerms(stack, randomness)
+        self._strides = -stack.each(lambda p: p.problem.steps()).T[..., None]
+        """[rounds, runs or 1, 1]"""
         self._radius = stack.each(lambda p: p.problem.radius)
-        self._central = stack.each(lambda p: [p.estimator.central_noise])
         self._cap = stack.each(lambda p: p.privacy.cap if p.privacy else math.inf)
         sizes = [1.0, math.sqrt(squares(self.w[0])), *(p.problem.distance for p in stack.plans)]
         self._far = FAR * max(size for size in sizes if size < math.inf)
@@ -71,16 +88,21 @@ class Descent:
 
     @property
     def finished(self) -> bool:
-        return self.round >= self.stack.first.rounds or not np.count_nonzero(self.active)
+        capped = not (self._cohorts.everyone or self.active.any())
+        return capped or self.round >= self.stack.first.rounds
 
     def choose_cohort(self) -> Ints | None:
         """Draw the next round's clients, and charge them for it before anything is sent."""
-        cohorts, members = self.stack.first.estimator.cohorts, None
-        if not cohorts.everyone:
-            members = cohorts.draw(self.randomness.stream("cohort", self.round + 1), len(self.w))
+        members = None
+        if not self._cohorts.everyone:
+            members = self._members.get(self.round + 1, self._draw_cohorts)
         members = self._charge(members)
         self.on_release(self.round + 1, None if members is None else members[0])
         return members
+
+    def _draw_cohorts(self, rounds: range) -> list[Ints | None]:
+        streams = (self.randomness.stream("cohort", round) for round in rounds)
+        return [self._cohorts.draw(stream, len(self.w)) for stream in streams]
 
     def forfeit(self, members: Ints | None) -> None:
         """Pay for a round that may have been released and whose step was lost."""
@@ -110,24 +132,25 @@ class Descent:
 
     def rounds_taken(self, run: int) -> Ints:
         """How many rounds each client has been asked for."""
-        everyone = self.stack.first.estimator.cohorts.everyone
-        return np.asarray(
-            self.participation[run].astype(np.int64) + (self.released if everyone else 0)
-        )
+        with_everyone = self.released if self._cohorts.everyone else 0
+        return np.asarray(self.participation[run].astype(np.int64) + with_everyone)
 
+    @np.errstate(all="ignore")
     def step(self, total: Floats) -> None:
-        t, stack, server = self.round + 1, self.stack, self.stack.first.scenario.server
-        with np.errstate(all="ignore"):
-            g = complete_gradient(total, self.w, self._central, self._l2, self.randomness, t)
-            self.second_moments[t - 1] = squares(g)
-            direction = OPTIMIZERS[server.optimizer](g, self.memory, server.momentum, t)
-            w = direction * (stack.spread(-self._steps[:, t - 1]) * self.active)[:, None]
-            w += self.w
-            length = np.sqrt(squares(w))
-            if not length.max() < self._near:
-                w *= np.minimum(self._radius / length, 1)[:, None]
-                if not (np.isfinite(length) & (np.minimum(length, self._radius) < self._far)).all():
-                    raise self.divergence(t)
+        """`total` is the clients' sum, whose memory becomes the next iterate's."""
+        t, server, stride = self.round + 1, self._server, self._strides[self.round]
+        if not self._cohorts.everyone:
+            stride = stride * self.active[:, None]
+        g = self._terms.complete(total, self.w, t)
+        self.second_moments[t - 1] = squares(g)
+        direction = OPTIMIZERS[server.optimizer](g, self.memory, server.momentum, t)
+        w = np.multiply(direction, stride, out=total)
+        w += self.w
+        length = np.sqrt(squares(w))
+        if not length[length.argmax()] < self._near:  # A third of the time of `max`.
+            w *= np.minimum(self._radius / length, 1)[:, None]
+            if not (np.isfinite(length) & (np.minimum(length, self._radius) < self._far)).all():
+                raise self.divergence(t)
         self._advance(w)
 
     def _advance(self, w: Floats) -> None:
