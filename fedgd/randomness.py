@@ -43,14 +43,14 @@ class Randomness:
 
 
 class Ahead(Generic[Draw]):
-    """Each round's draw of about `size` numbers.
+    """Each round's draw of about `size` numbers, which the caller must leave as they are.
 
     A small draw costs mostly its calls, so those of several rounds are made together. Its address
     fixes a draw whenever it is made.
     """
 
     def __init__(self, size: int) -> None:
-        self._count = max(1, min(_ROUNDS_AHEAD, _NUMBERS_AHEAD // size))
+        self._count = max(1, min(_ROUNDS_AHEAD, _NUMBERS_AHEAD // max(size, 1)))
         self._made: dict[int, Draw] = {}
 
     def get(self, round: int, draw: Callable[[range], Iterable[Draw]]) -> Draw:
@@ -59,7 +59,7 @@ class Ahead(Generic[Draw]):
             first = round - round % self._count
             rounds = range(first, first + self._count)
             self._made = dict(zip(rounds, draw(rounds), strict=True))
-        return self._made.pop(round)
+        return self._made[round] if self._count > 1 else self._made.pop(round)
 
 
 class Stream:

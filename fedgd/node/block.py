@@ -130,7 +130,7 @@ class Block:
     def _draw_noise(self, rounds: range) -> Iterable[Tensor]:
         stream = Stream.abreast(self._streams(round)("noise") for round in rounds)
         noise = stream.normal(len(rounds), self.stack.runs, self.model.size)
-        return noise.to(self._clip.bound).unbind()
+        return noise.to(self._clip.bound).unbind()  # In the block's type, on its device.
 
     def _summing(
         self, total: Tensor, streams: Streams, cohort: Cohort, clip: Clip | None, noisy: bool
