@@ -16,6 +16,7 @@ from fedgd.planning import pooled_objective
 from fedgd.scenario.files import load_scenario
 from fedgd.simulation import prepare
 from fedgd.theory import optimum
+from fedgd.theory.objective import squares
 
 
 def objective_of(plan, data):
@@ -151,3 +152,9 @@ def test_slopes_and_constants_agree_with_autograd(name):
         model.loss.slope(scores.detach().clone(), y.double()[None, None]), scores.grad
     )
     assert objective.value(np.zeros((1, model.size)))[0] <= constants.starting_loss + 1e-12
+
+
+@pytest.mark.parametrize("shape", [(5,), (3, 8192), (8193,), (2, 16_384), (2, 3, 20_001)])
+def test_squares_counts_every_entry_once(shape):
+    w = np.random.default_rng(0).normal(size=shape)
+    np.testing.assert_allclose(squares(w), np.square(w).sum(-1), rtol=1e-12)

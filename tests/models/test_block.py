@@ -124,6 +124,32 @@ def test_the_answer_is_the_loops(model, way):
         assert not each.answer(1, w, np.full((RUNS, 1), ABSENT)).any()
 
 
+@pytest.mark.parametrize("repeats", [1, RUNS, 64])
+def test_what_standing_rows_keep_serves_later_rounds_and_the_probe(repeats):
+    data = {"source": [(x, y % 2) for x, y in clients()], "scale": "none", "test_fraction": 0.0}
+    data["categories"] = {"y": [0, 1]}
+    block = block_of(scenario(data=data, repeats=repeats, privacy=RECORD | {"clip": 0.3}))
+    everyone = np.tile(np.arange(len(SIZES)), (repeats, 1))
+    for round in (1, 2, 3):
+        w = round * points(block)
+        assert_close(block.answer(round, w, None), block.answer(round, w, everyone))
+        kept, fresh = (block.probe(round, w, members) for members in (None, everyone))
+        assert kept[:2] == fresh[:2]
+        assert kept[0] > 0
+        assert_close(kept[2], fresh[2])
+
+
+def test_a_rounds_draws_do_not_depend_on_the_rounds_before_it():
+    made = scenario(clients={"batch": 2}, privacy=RECORD | {"noise_multiplier": 1.0})
+    block = block_of(made)
+    w = points(block)
+    answers = {round: block.answer(round, w, None) for round in range(1, 36)}
+    assert len({answer.tobytes() for answer in answers.values()}) == len(answers)
+    for round in (15, 16, 21):
+        np.testing.assert_array_equal(block_of(made).answer(round, w, None), answers[round])
+        np.testing.assert_array_equal(block.answer(round, w, None), answers[round])
+
+
 def wide():
     twice = nn.Linear(90, 90)
     layers = [nn.Linear(FEATURES, 90), nn.Tanh(), twice, nn.Tanh(), twice, nn.Linear(90, 3)]
