@@ -6,8 +6,8 @@ padded with rows of weight 0. `weights[runs or 1, units, rows]` gives each row's
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any, Self
 
 import numpy as np
@@ -31,17 +31,20 @@ class Batch:
     """[groups, units, rows]: each row's length, if at hand."""
     gram: Tensor | None = None
     """[groups, units, rows, rows]: the products of a unit's rows with each other, if at hand."""
+    stretches: Sequence[tuple[int, int]] = ()
+    """For a backend that `takes_stretches`: the one unit is really so many units of so many rows,
+    stretch after stretch. Rows past the last belong to none, and those of `gram` are padded."""
 
     def take(self, rows: Tensor | slice) -> Self:
         """From a batch of one unit, the rows at index[groups, units, rows], or a slice of them."""
 
-        def pick(part: Tensor) -> Tensor:
+        def pick(part: Tensor) -> Any:
             if isinstance(rows, slice):
                 return part[:, :, rows]
             return torch.unflatten(part[0, 0].index_select(0, rows.flatten()), 0, rows.shape)
 
-        parts = {key: part for key, part in vars(self).items() if part is not None}
-        return replace(self, **{key: pick(part) for key, part in parts.items()})
+        parts = {key: part for key, part in vars(self).items() if isinstance(part, Tensor)}
+        return type(self)(**{key: pick(part) for key, part in parts.items()})
 
 
 def find_device(name: str) -> torch.device:
@@ -114,6 +117,8 @@ class Backend(ABC):
     """The working memory that one run needs for one row, which sizes the chunks."""
     floats_per_record: int = 0
     """What it needs beyond that if each record's gradient is clipped."""
+    takes_stretches: bool = False
+    """Whether one call gives the messages of units of several lengths."""
 
     @abstractmethod
     def gradients(self, w: Tensor, batch: Batch, seeds: Tensor | None = None) -> Gradients:

@@ -4,9 +4,12 @@ Tensors lead with `[runs, owners]`. An owner is whatever is clipped as one: a re
 whole batch. A form gives each owner's squared norm and weighted sums over the owners.
 """
 
+import itertools
 import math
 from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -40,6 +43,15 @@ class Form(ABC):
         """The same gradients, in the form that is cheapest if norms are needed too."""
         return self
 
+    def gathered(self, stretch: slice, groups: int) -> "Form":
+        """With a stretch of the owners, in so many equal groups, as the new owners."""
+        raise NotImplementedError
+
+
+def _together(values: Tensor, stretch: slice, groups: int) -> Tensor:
+    """For values[runs, owners, places, ...]: a group has the places of all its owners."""
+    return values[:, stretch].reshape(len(values), groups, -1, *values.shape[3:])
+
 
 def squares(values: Tensor) -> Tensor:
     """Squared norms along the last axis."""
@@ -72,6 +84,9 @@ class Dense(Form):
 
     def without(self, erased: Tensor) -> Form:
         return Dense(self.values.masked_fill(erased[..., None], 0))
+
+    def gathered(self, stretch: slice, groups: int) -> Form:
+        return Dense(Dense(self.values[:, stretch]).sums(None, groups))
 
 
 @dataclass(frozen=True)
@@ -130,6 +145,9 @@ class Outer(Form):
         a, g = (t.masked_fill(erased[..., None, None], 0) for t in (self.a, self.g))
         return Outer(a, g)
 
+    def gathered(self, stretch: slice, groups: int) -> Form:
+        return Outer(*(_together(values, stretch, groups) for values in (self.a, self.g)))
+
 
 @dataclass(frozen=True)
 class Lookups(Form):
@@ -163,6 +181,10 @@ class Lookups(Form):
     def without(self, erased: Tensor) -> Form:
         return replace(self, g=self.g.masked_fill(erased[..., None, None], 0))
 
+    def gathered(self, stretch: slice, groups: int) -> Form:
+        index, g = (_together(values, stretch, groups) for values in (self.index, self.g))
+        return replace(self, index=index, g=g)
+
 
 @dataclass(frozen=True)
 class Permuted(Form):
@@ -187,6 +209,50 @@ class Permuted(Form):
         return replace(self, form=self.form.without(erased))
 
 
+@dataclass(frozen=True)
+class Joined(Form):
+    """Owners of unequal sizes: a form for each stretch of them, one after another."""
+
+    forms: tuple[Form, ...]
+    owners: tuple[int, ...]
+
+    @staticmethod
+    def of(forms: Iterable[Form], owners: Iterable[int]) -> Form:
+        """Neighbours that are written out become one, which takes fewer calls."""
+        parts: list[tuple[Form, int]] = []
+        pairs = zip(forms, owners, strict=True)
+        for _, alike in itertools.groupby(pairs, lambda pair: type(pair[0])):
+            stretch = list(alike)
+            values = [form.values for form, _ in stretch if isinstance(form, Dense)]
+            if len(values) > 1:
+                stretch = [(Dense(torch.cat(values, 1)), sum(count for _, count in stretch))]
+            parts += stretch
+        return parts[0][0] if len(parts) == 1 else Joined(*zip(*parts, strict=True))
+
+    def _beside(self, values: Tensor | None) -> Iterator[tuple[Form, Any]]:
+        """Each form, and its part of values[runs, owners]."""
+        parts = [None] * len(self.forms) if values is None else values.split(self.owners, 1)
+        return zip(self.forms, parts, strict=True)
+
+    def for_norms(self) -> Form:
+        return Joined.of((form.for_norms() for form in self.forms), self.owners)
+
+    def squares(self) -> Tensor:
+        return torch.cat([form.squares() for form in self.forms], 1)
+
+    def sums(self, weights: Tensor | None, groups: int) -> Tensor:
+        parts = zip(self._beside(weights), self.owners, strict=True)
+        each = torch.cat([form.sums(own, count) for (form, own), count in parts], 1)
+        return Dense(each).sums(None, groups)
+
+    def add_to(self, target: Tensor, weights: Tensor | None) -> None:
+        for form, own in self._beside(weights):
+            form.add_to(target, own)
+
+    def without(self, erased: Tensor) -> Form:
+        return Joined(tuple(form.without(own) for form, own in self._beside(erased)), self.owners)
+
+
 def merge(forms: list[Form], owners: int) -> Form:
     """The gradient of a parameter that is used several times: its norm is that of the sum."""
     if len(forms) == 1:
@@ -194,6 +260,10 @@ def merge(forms: list[Form], owners: int) -> Form:
     outers = [form for form in forms if isinstance(form, Outer)]
     if len(outers) == len(forms):
         return Outer(torch.cat([f.a for f in outers], 2), torch.cat([f.g for f in outers], 2))
+    lookups = [form for form in forms if isinstance(form, Lookups)]
+    if len(lookups) == len(forms):
+        index, g = torch.cat([f.index for f in lookups], 2), torch.cat([f.g for f in lookups], 2)
+        return replace(lookups[0], index=index, g=g)
     values = forms[0].sums(None, owners)
     for form in forms[1:]:
         values = values + form.sums(None, owners)

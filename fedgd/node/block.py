@@ -15,9 +15,9 @@ from fedgd.data.federation import Rows
 from fedgd.gradient.cohorts import ABSENT
 from fedgd.gradient.perturbations import Gaussian
 from fedgd.node.hosted import Clip, Hosted, Piece
-from fedgd.node.layout import Selection, envelope
+from fedgd.node.layout import Selection
 from fedgd.node.local import LocalTraining
-from fedgd.node.summing import Sum
+from fedgd.node.summing import Sum, gathered
 from fedgd.randomness import Ahead, Floats, Ints, Randomness, Stream, Streams
 from fedgd.rounds.stack import Stack
 
@@ -116,7 +116,7 @@ class Block:
             if self._by_message:
                 into = self._summing(total, streams, cohort, clip, noisy)
                 for units, pieces in work:
-                    into.add_rows(gradients, pieces, units)
+                    into.add(gathered(gradients, pieces), units)
             else:
                 for piece in (piece for _, pieces in work for piece in pieces):
                     gradients(piece).add_to(total, piece.weights)
@@ -205,9 +205,7 @@ class Block:
         hosted, runs, groups = self._hosted, self.stack.runs, len(cohort.clients)
         means = 1 / self.estimator.batches.divisors[cohort.clients]
         if self._by_message:
-            vectors = 1 if self._noise_on_sum else 3
-            for units in hosted.chunks(envelope(selection.counts), runs, groups, vectors):
-                yield units, hosted.pieces(*selection.padded(means, units), runs)
+            yield from hosted.units(selection, means, runs, 1 if self._noise_on_sum else 3)
             return
         # Only the sum is wanted, so no row needs to know its client, and nothing is padded.
         values, used = cohort.shares * means, int(selection.counts.sum(axis=1).max())

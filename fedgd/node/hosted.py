@@ -1,7 +1,7 @@
 """The rows that a block hosts: on its device, and handed to the model in pieces that fit memory."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -17,13 +17,15 @@ from fedgd.models.base import Batch, Gradients, find_device
 from fedgd.models.copies import Copies, Parts
 from fedgd.models.linear import Design, Linear
 from fedgd.node.allocator import keep_freed_memory
-from fedgd.node.layout import chunks, rounded
+from fedgd.node.layout import Selection, bundles, chunks, envelope, rounded
 from fedgd.planning import Plan
 from fedgd.randomness import Floats, Ints, Stream
 
 GPU_CHUNK_FLOATS = 1 << 28
 # Moving a number from memory takes about as long as this many floating-point operations.
 _MOVE = 50
+# The share of a call to the model that one more stretch in it costs.
+_STRETCH = 0.2
 # Any large odd number keeps the seeds of neighbouring rows far apart.
 _SEED_STEP = 0x2545F4914F6CDD1D
 
@@ -73,6 +75,12 @@ class Hosted:
         self._floats = self._backend.floats_per_row
         if plan.estimator.record_clip < math.inf:
             self._floats += self._backend.floats_per_record
+        self._joins = (
+            self._backend.takes_stretches
+            and plan.estimator.message_clip < math.inf
+            and plan.estimator.record_clip == math.inf
+        )
+        """Whether units of several lengths share a call."""
         on_cpu = self.device.type == "cpu"
         self._chunk_floats = self.model.chunk_floats if on_cpu else GPU_CHUNK_FLOATS
         self._row_cost = self.model.flops_per_row + _MOVE * self._floats
@@ -108,14 +116,45 @@ class Hosted:
         """How many rows of each group are worked on at once."""
         return max(1, self._chunk_floats // (runs * self._floats + groups * self._features))
 
-    def chunks(self, lengths: Ints, runs: int, groups: int, vectors: int) -> Iterator[slice]:
-        """Stretches of units of these lengths, if each also needs so many vectors of size d."""
-        limit = self.limit(runs, groups)
-        unit_cost = vectors * runs * self.model.size * limit // self._chunk_floats
+    def _unit_cost(self, runs: int, groups: int, vectors: int) -> int:
+        """In rows: the memory of so many vectors of size d."""
+        return vectors * runs * self.model.size * self.limit(runs, groups) // self._chunk_floats
+
+    def chunks(
+        self, lengths: Ints, runs: int, groups: int, vectors: int, call: float = 1
+    ) -> Iterator[slice]:
+        """Stretches of units of these lengths, if each also needs so many vectors of size d.
+
+        One more stretch costs this share of a `call` to the model.
+        """
         row_cost = runs * self._row_cost + groups * self._features * _MOVE
-        return chunks(
-            np.maximum(lengths, 1), limit, unit_cost, self.model.flops_per_call // row_cost
+        spare = int(call * self.model.flops_per_call / row_cost)
+        unit_cost = self._unit_cost(runs, groups, vectors)
+        return chunks(np.maximum(lengths, 1), self.limit(runs, groups), unit_cost, spare)
+
+    def units(
+        self, selection: Selection, values: Floats, runs: int, vectors: int
+    ) -> Iterator[tuple[slice, Iterable[Piece]]]:
+        """The selection's units a chunk at a time, and their rows, which weigh their values."""
+        lengths, groups = np.maximum(envelope(selection.counts), 1), len(selection.counts)
+        call, limit = (_STRETCH, self.limit(runs, groups)) if self._joins else (1, 0)
+        stretches = self.chunks(lengths, runs, groups, vectors, call)
+        costs = lengths + self._unit_cost(runs, groups, vectors)
+        for bundle in bundles(stretches, costs, limit):
+            parts = [selection.padded(values, units) for units in bundle]
+            pieces = self.pieces(*parts[0], runs) if len(parts) == 1 else [self._joined(parts)]
+            yield slice(bundle[0].start, bundle[-1].stop), pieces
+
+    def _joined(self, parts: list[tuple[Ints, Floats]]) -> Piece:
+        rows, weights = (
+            np.concatenate([a.reshape(len(a), 1, -1) for a in arrays], 2)
+            for arrays in zip(*parts, strict=True)
         )
+        spare = ((0, 0), (0, 0), (0, rounded(rows.shape[2]) - rows.shape[2]))
+        rows, weights = np.pad(rows, spare), np.pad(weights, spare)
+        batch = self._rows.take(torch.from_numpy(rows).to(self.device))
+        batch = replace(batch, stretches=[index.shape[1:] for index, _ in parts])
+        return Piece(batch, self.tensor(weights), rows)
 
     def cheaper_in_place(self, runs: int, groups: int, used: int) -> bool:
         """Whether working on every row costs less than gathering `used` rows for each group."""

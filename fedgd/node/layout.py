@@ -1,6 +1,6 @@
 """Which rows a round uses, and how its ragged batches are cut into padded chunks."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -24,6 +24,20 @@ def chunks(lengths: Ints, limit: int, unit_cost: int, spare: int) -> Iterator[sl
         count = most if alike == 2 * most else alike if alike <= most else -(-alike // 2)
         yield slice(first, first + count)
         first += count
+
+
+def bundles(stretches: Iterable[slice], costs: Ints, limit: int) -> Iterator[list[slice]]:
+    """Neighbouring stretches that together cost at most `limit`, each unit as much as its first."""
+    bundle: list[slice] = []
+    total = 0
+    for units in stretches:
+        cost = (units.stop - units.start) * int(costs[units.start])
+        if bundle and total + cost > limit:
+            yield bundle
+            bundle, total = [], 0
+        bundle.append(units)
+        total += cost
+    yield bundle
 
 
 def rounded(length: int) -> int:

@@ -43,14 +43,6 @@ class Sum:
             messages, factors = Vectors.of(values.transpose(0, 1)), None
         messages.add_to(self.total, shares if factors is None else shares * factors)
 
-    def add_rows(self, gradients: GradientsOf, pieces: Iterable[Piece], units: slice) -> None:
-        """The messages that are the weighted sums of these pieces' records."""
-        if self.clip or self.noise:
-            self.add(gathered(gradients, pieces), units)
-            return
-        for piece in pieces:
-            gradients(piece).add_to(self.total, piece.weights * self.shares[:, units, None])
-
 
 def gathered(gradients: GradientsOf, pieces: Iterable[Piece]) -> Vectors:
     """Each unit's message. It is written out only if its rows come in several pieces."""

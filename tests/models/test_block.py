@@ -319,3 +319,51 @@ def test_rounding_cannot_keep_a_local_step_and_lose_its_noise():
     w = np.ones((1, block.model.size))
     answers = {block.answer(r, w, np.array([[0]])).tobytes() for r in range(1, 9)}
     assert len(answers) > 1
+
+
+def over_places():
+    """Rows of several places, a normalisation, and a layer that is used twice."""
+    twice = nn.Linear(6, 6)
+    body = [nn.Unflatten(1, (5, 8)), nn.Linear(8, 6), nn.LayerNorm(6), twice, nn.Tanh(), twice]
+    return nn.Sequential(*body, nn.Flatten(), nn.Linear(30, 3))
+
+
+def looked_up():
+    def forward(m, x):
+        first, second = (m.table((x[:, i : i + 4] > 0).long()) for i in (0, 4))
+        return m.out((first * second.tanh()).flatten(1))
+
+    return Custom(forward, table=nn.Embedding(2, 3), out=nn.Linear(12, 3))
+
+
+@pytest.mark.parametrize("model", [MODELS["mlp"], {"name": over_places}, {"name": looked_up}])
+@pytest.mark.parametrize("rows_at_once", [12, 25, 10_000])
+def test_clients_of_several_sizes_share_a_call(model, rows_at_once, monkeypatch):
+    made = scenario(model=model, privacy=CLIENT | {"clip": 0.3})
+    block, seen = block_of(made), []
+    block.model.flops_per_call = 0
+    monkeypatch.setattr(block._hosted, "limit", lambda runs, groups: rows_at_once)
+    gradients = block.model.gradients
+
+    def watched(w, batch, seeds):
+        seen.append(len(batch.stretches))
+        return gradients(w, batch, seeds)
+
+    monkeypatch.setattr(block.model, "gradients", watched)
+    w, everyone = points(block), np.tile(np.arange(len(SIZES)), (RUNS, 1))
+    assert_close(block.answer(1, w, MEMBERS), looped(block, w, MEMBERS))
+    assert_close(block.answer(1, w, None), looped(block, w, everyone))
+    assert max(seen) > 1
+    assert block.probe(1, w, None)[1] == RUNS * len(SIZES)
+
+
+@pytest.mark.parametrize("spoilt", range(len(SIZES)))
+def test_a_client_that_is_not_finite_is_erased_from_a_shared_call(spoilt):
+    plan, federation = prepare(
+        scenario(model=MODELS["mlp"], privacy=CLIENT | {"clip": 0.3}, repeats=1)
+    )
+    plan.model.flops_per_call = 0
+    federation.train.x[sum(SIZES[:spoilt])] = np.nan
+    block = Block(Stack([plan]), federation.train, range(len(SIZES)), Randomness(0))
+    w, others = points(block), np.delete(np.arange(len(SIZES)), spoilt)[None]
+    assert_close(block.answer(1, w, None), looped(block, w, others))

@@ -1,22 +1,49 @@
 """A network's gradients on a batch, computed once it is known whose norms are wanted."""
 
 from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from itertools import accumulate
 
+import torch
 from torch import Tensor
 
-from fedgd.models.base import Gradients
+from fedgd.models.base import Batch, Gradients
+from fedgd.models.forms import Form, Joined, Outer
 from fedgd.models.vectors import Vectors
 
 Backward = Callable[[Tensor, int], Vectors]
 """From weights[runs, records] and a number of owners to each owner's gradient."""
 
 
+def _by_stretch(records: Vectors, batch: Batch) -> Vectors:
+    """From each record's gradient to each unit's."""
+    ends = list(accumulate(units * rows for units, rows in batch.stretches))
+    spans, owners = list(map(slice, [0, *ends], ends)), [units for units, _ in batch.stretches]
+
+    def gathered(form: Form, span: slice, units: int) -> Form:
+        found, rows = form.gathered(span, units), (span.stop - span.start) // units
+        of_rows = isinstance(form, Outer) and form.gram is not None
+        if not of_rows or batch.gram is None or rows > batch.gram.shape[3]:
+            return found
+        assert isinstance(found, Outer)
+        gram = batch.gram[:, 0, span, :rows]
+        return replace(found, gram=torch.unflatten(gram, 1, (units, rows)))
+
+    forms = {
+        name: Joined.of(map(partial(gathered, form), spans, owners), owners)
+        for name, form in records.forms.items()
+    }
+    return Vectors(forms, records.places, records.zeros[:, : sum(owners)])
+
+
 class NetworkGradients(Gradients):
     def __init__(
-        self, backward: Backward, like: Tensor, shape: tuple[int, ...], mixes_rows: bool
+        self, backward: Backward, like: Tensor, runs: int, batch: Batch, mixes_rows: bool
     ) -> None:
-        """`shape` is [runs, units, rows], and `like` has the gradients' type."""
-        self._backward, self._shape, self._mixes_rows = backward, shape, mixes_rows
+        """`like` has the gradients' type."""
+        self._backward, self._batch, self._mixes_rows = backward, batch, mixes_rows
+        self._shape = (runs, *batch.y.shape[1:])
         self._records: Vectors | None = None
         """Each record's own gradient, if that was asked for."""
         self._factors = like.new_ones(())
@@ -39,6 +66,9 @@ class NetworkGradients(Gradients):
 
     def messages(self, weights: Tensor) -> Vectors:
         units = self._shape[1]
+        if self._batch.stretches:
+            assert self._records is None
+            return _by_stretch(self._backward(self._flat(weights), self._shape[2]), self._batch)
         if self._records is None:
             return self._backward(self._flat(weights), units)
         sums = self._records.sums(self._flat(weights * self._factors), units)

@@ -37,7 +37,7 @@ def _with_gram(form: Form, batch: Batch) -> Form:
         return form
     if not (form.a.is_contiguous() and x.is_contiguous() and form.a.numel() == x.numel()):
         return form
-    if batch.gram is not None and form.a.shape[:3] == x.shape[:3]:
+    if batch.gram is not None and not batch.stretches and form.a.shape[:3] == x.shape[:3]:
         return replace(form, gram=batch.gram)
     if batch.norms is not None and form.a.shape[:3] == (len(x), x.shape[1] * x.shape[2], 1):
         return replace(form, gram=batch.norms.square().view(len(x), -1, 1, 1))
@@ -69,6 +69,7 @@ class Network(Model):
         self.loss, self.mixes_rows = self.survey.loss, self.survey.mixes_rows
         self.reads_grams = self.survey.reads_rows and not self.survey.changes_input
         self.floats_per_record = self.survey.floats_per_record
+        self.takes_stretches = not self.floats_per_record
         self.method = self.survey.training.describe()
         self.random = self.survey.random
         self.floats_per_row = self.survey.floats_per_row
@@ -133,8 +134,8 @@ class Network(Model):
             forms = {name: _with_gram(form, batch) for name, form in forms.items()}
             return Vectors(forms, self.layout.slices, weights.new_zeros(len(weights), owners))
 
-        shape = (len(next(iter(parts.values()))), *batch.y.shape[1:])
-        return NetworkGradients(backward, self._start, shape, self.mixes_rows)
+        runs = len(next(iter(parts.values())))
+        return NetworkGradients(backward, self._start, runs, batch, self.mixes_rows)
 
     def _chunks(self, w: NDArray[np.float64], x: NDArray[Any]) -> Iterator[tuple[int, slice, Work]]:
         """A run, some of the rows, and the work that they make."""

@@ -77,6 +77,9 @@ class _Census(LayerMode):
         """Where the inputs of trained linear layers lie."""
         self.not_matrices: set[str] = set()
         """The parameters that a rule uses as anything but a linear layer's weight."""
+        self.tables: set[str] = set()
+        self.not_tables: set[str] = set()
+        """The weights of embeddings, and of other layers. One that is both is written out."""
         self.postponed: dict[nn.Module, frozenset[int]] = {}
 
     def take(self, module: nn.Module, x: Tensor) -> None:
@@ -105,6 +108,10 @@ class _Census(LayerMode):
                 given = [layer.x]
                 linear = func is torch.nn.functional.linear
                 self.not_matrices |= self._names(bias, None if linear else layer.weight)
+                if func is torch.nn.functional.embedding:
+                    self.tables |= self._names(layer.weight)
+                else:
+                    self.not_tables |= self._names(layer.weight)
                 if linear:
                     self.multiplied.add(layer.x.data_ptr())
         if made:  # Asking a parameter for its shape is no use of it.
@@ -313,7 +320,8 @@ def survey(
     on_images = [partial(looped, channels_last=True)] if census.patches else []
     routes = first_right(*batched, *on_images) or [looped(module), looped(frozen)]
     ruled = routes[0].ruled if isinstance(routes[0], Batched) else ()
-    unruled = layout.size - sum(layout.shapes[name].numel() for name in ruled)
+    factored = set(ruled) - (census.tables & census.not_tables)
+    dense = layout.size - sum(layout.shapes[name].numel() for name in factored)
     written = 0 if set(ruled) == set(layout.slices) and loops.can_take(w) else census.patches
     return Survey(
         training=routes[0],
@@ -325,7 +333,7 @@ def survey(
         mixes_rows=mixes_rows,
         random=random,
         floats_per_row=(2 * census.floats + 3 * written // 2) // _ROWS,
-        floats_per_record=2 * unruled + min(layout.size - unruled, census.patches // _ROWS),
+        floats_per_record=2 * dense + min(layout.size - dense, census.patches // _ROWS),
         reads_rows=given.data_ptr() in census.multiplied,
         flops_per_row=max(census.flops // _ROWS, 6 * layout.size),
     )
