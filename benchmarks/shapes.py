@@ -40,6 +40,28 @@ def colour_net():
     )  # fmt: skip
 
 
+def lenet():
+    return nn.Sequential(
+        nn.Conv2d(3, 6, 5), nn.ReLU(), nn.AvgPool2d(2), nn.Conv2d(6, 16, 5), nn.ReLU(),
+        nn.AvgPool2d(2), *mlp((400,), CLASSES, [120, 84]),
+    )  # fmt: skip
+
+
+def heavy_net():
+    """The CNN of McMahan et al. (AISTATS 2017), whose time is nearly all arithmetic."""
+    return nn.Sequential(
+        nn.Conv2d(1, 32, 5, padding=2), nn.ReLU(), nn.MaxPool2d(2),
+        nn.Conv2d(32, 64, 5, padding=2), nn.ReLU(), nn.MaxPool2d(2), *mlp((3136,), CLASSES, [512]),
+    )  # fmt: skip
+
+
+def signal_net():
+    return nn.Sequential(
+        nn.Conv1d(9, 32, 5), nn.ReLU(), nn.MaxPool1d(2), nn.Conv1d(32, 32, 5), nn.ReLU(),
+        nn.MaxPool1d(2), nn.Flatten(), nn.Linear(928, CLASSES),
+    )  # fmt: skip
+
+
 def with_prelu():
     return nn.Sequential(nn.Flatten(), nn.Linear(784, 128), nn.PReLU(128), nn.Linear(128, CLASSES))
 
@@ -68,11 +90,15 @@ MODELS = {
     "cnn 16-32": (partial(cnn, GREY, CLASSES), GREY),
     "cnn 32-64": (partial(cnn, GREY, CLASSES, channels=[32, 64]), GREY),
     "colour 3x3": (colour_net, COLOUR),
+    "lenet": (lenet, COLOUR),
+    "heavy 5x5": (heavy_net, GREY),
+    "signal": (signal_net, (9, 128)),
     "lstm": (Recurrent, SERIES),
     "prelu": (with_prelu, GREY),
     "depthwise": (depthwise, GREY),
 }
 COMMON = ["mlp 32", "mlp 512-256-128", "cnn 8-8", "cnn 32-64", "colour 3x3"]
+COMMON += ["lenet", "heavy 5x5", "signal"]
 # Clients, rows of each, local batch, and the models.
 TASKS = {
     "gradients": (100, 20, None, COMMON),

@@ -40,9 +40,10 @@ def product(left: Tensor, right: Tensor) -> Tensor:
 
 def _stacked(left: Tensor, right: Tensor) -> Tensor:
     rows, columns = left.shape[-2], right.shape[-1]
+    times = torch.bmm if left.ndim == 3 else torch.matmul  # The second makes a dozen calls.
     if columns < 2 * NARROW and columns != NARROW and (rows > columns or rows == NARROW):
-        return (right.mT @ left.mT).mT
-    return left @ right
+        return times(right.mT, left.mT).mT
+    return times(left, right)
 
 
 def _single(left: Tensor, right: Tensor) -> Tensor:
