@@ -35,11 +35,28 @@ def test_batch_variance_matches_enumeration_and_the_draws(scheme, variance):
     batches, mean = Batches(np.array([4]), 2, scheme), VECTORS.mean(0)
     moments = batches.moments(np.array([mean @ mean]), np.array([(VECTORS**2).sum(1).mean()]))
     assert moments.variance[0] == pytest.approx(variance)
-    picks, counts = batches.draw(Randomness(0).stream("x"), np.zeros(50_000, int))
-    real = np.arange(picks.shape[1]) < counts[:, None]
+    counts, starts, positions = batches.draw(Randomness(0).stream("x"), np.zeros(50_000, int))
+    picks = positions.take(starts[:, None] + np.arange(4), mode="clip")
+    real = np.arange(4) < counts[:, None]
     drawn = (VECTORS[picks * real] * real[..., None]).sum(1) / 2
     assert_mean(drawn, mean)
     assert_mean(((drawn - mean) ** 2).sum(1), variance)
+
+
+@pytest.mark.parametrize("scheme", ["replacement", "fixed", "poisson"])
+def test_small_clients_use_each_row_once_and_take_no_room(scheme):
+    sizes = np.array([3, 5000, 100, *[2] * 1000, 400])
+    counts, starts, positions = Batches(sizes, 100, scheme).draw(
+        Randomness(0).stream("x"), np.arange(len(sizes))
+    )
+    assert len(positions) < 400
+    for size, count, start in zip(sizes, counts, starts, strict=True):
+        batch = positions[start : start + count]
+        if size <= 100:
+            assert batch.tolist() == list(range(size))
+        else:
+            assert 0.8 * size < batch.max() < size
+            assert abs(count - 100) < 40 if scheme == "poisson" else count == 100
 
 
 @pytest.mark.parametrize(("survival", "variance"), [(1, 2.283333333), (0.8, 3.363333333)])

@@ -2,12 +2,20 @@
 
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import numpy as np
 
 from fedgd.gradient.moments import Moments, times
 from fedgd.randomness import Floats, Ints, Stream
+
+
+class Picks(NamedTuple):
+    """Batch i is `positions[starts[i]:][:counts[i]]`, among its client's own rows."""
+
+    counts: Ints
+    starts: Ints
+    positions: Ints
 
 
 @dataclass(frozen=True, eq=False)
@@ -57,13 +65,17 @@ class Batches:
         variance = self.spread * np.maximum(record_square - centre, 0)
         return Moments(mean_square, variance, mean_square + variance)
 
-    def draw(self, stream: Stream, clients: Ints) -> tuple[Ints, Ints]:
-        """For each listed client, padded positions among its own rows, and how many count."""
-        sizes, counts = self.sizes[clients], self.divisors[clients]
+    def draw(self, stream: Stream, clients: Ints) -> Picks:
+        """A batch for each listed client. One that uses all its rows needs no draw."""
+        counts = self.divisors[clients]
+        some = counts < self.sizes[clients]
+        everything, starts = np.arange(counts[~some].max(initial=0)), np.zeros_like(counts)
+        if not some.any():
+            return Picks(counts, starts, everything)
+        sizes, width = self.sizes[clients[some]], int(counts.max())
         if self.scheme == "poisson":
-            return stream.poisson(sizes, self.rates[clients])
-        width = int(counts.max())
-        if self.scheme == "fixed":
-            return stream.subsets(sizes, width), counts
-        whole = (counts == sizes)[:, None]
-        return np.where(whole, np.arange(width), stream.integers(sizes, width)), counts
+            table, counts[some] = stream.poisson(sizes, self.rates[clients[some]])
+        else:
+            table = (stream.subsets if self.scheme == "fixed" else stream.integers)(sizes, width)
+        starts[some] = np.arange(0, table.size, table.shape[1]) + len(everything)
+        return Picks(counts, starts, np.concatenate([everything, table.ravel()]))

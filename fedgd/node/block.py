@@ -181,12 +181,8 @@ class Block:
         return Cohort(clients, present, shares, scales, deviation)
 
     def _select(self, cohort: Cohort, round: int) -> Selection:
-        batches, clients = self.estimator.batches, cohort.clients
-        counts, positions = batches.sizes[clients], None
-        if not batches.full:
-            picks, drawn = batches.draw(self._streams(round)("batch"), clients.ravel())
-            positions, counts = picks.reshape(*clients.shape, -1), drawn.reshape(clients.shape)
-        return Selection(counts * cohort.present, self._firsts(clients), positions)
+        picks = self.estimator.batches.draw(self._streams(round)("batch"), cohort.clients.ravel())
+        return Selection.of(picks, cohort.present, self._firsts(cohort.clients))
 
     def _work(self, cohort: Cohort, round: int) -> Iterator[Chunk]:
         select = partial(self._select, cohort)
@@ -210,7 +206,8 @@ class Block:
         # Only the sum is wanted, so no row needs to know its client, and nothing is padded.
         values, used = cohort.shares * means, int(selection.counts.sum(axis=1).max())
         if hosted.cheaper_in_place(runs, groups, used):
-            pieces = hosted.pieces(None, selection.spread(values, hosted.starts), runs)
+            weights = selection.spread(values, hosted.starts, self.estimator.batches.full)
+            pieces = hosted.pieces(None, weights, runs)
         else:
             pieces = hosted.pieces(*selection.flat(values), runs)
         yield slice(None), pieces

@@ -2,9 +2,11 @@
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from typing import Self
 
 import numpy as np
 
+from fedgd.gradient.batches import Picks
 from fedgd.randomness import Floats, Ints
 
 
@@ -59,8 +61,15 @@ class Selection:
     """[groups, units]: rows in the batch. 0 for a unit that only pads."""
     firsts: Ints
     """[groups, units]: where the client's rows start in the block."""
-    positions: Ints | None
-    """[groups, units, rows]: the batch among the client's rows. None if it is all of them."""
+    starts: Ints
+    """[groups, units]: where the batch starts in `positions`."""
+    positions: Ints
+    """Among a client's rows."""
+
+    @classmethod
+    def of(cls, picks: Picks, present: Ints, firsts: Ints) -> Self:
+        counts, starts = (values.reshape(firsts.shape) for values in picks[:2])
+        return cls(counts * present, firsts, starts, picks.positions)
 
     def padded(self, values: Floats, units: slice = slice(None)) -> tuple[Ints, Floats]:
         """rows[groups, units, rows], and for each its unit's value, or 0 where it only pads.
@@ -70,19 +79,15 @@ class Selection:
         counts = self.counts[:, units, None]
         within = np.arange(max(1, int(counts.max())))
         real = within < counts
-        if self.positions is not None:
-            within = self.positions[:, units, : len(within)]
-        return self.firsts[:, units, None] + within * real, values[:, units, None] * real
+        own = self.positions.take(self.starts[:, units, None] + within, mode="clip")
+        return self.firsts[:, units, None] + own * real, values[:, units, None] * real
 
     def flat(self, values: Floats) -> tuple[Ints, Floats]:
         """The same, with all of a group's units end to end as one."""
         groups, counts = len(self.counts), self.counts.ravel()
-        if self.positions is None:
-            shift = self.firsts.ravel() - (counts.cumsum() - counts)
-            used = np.arange(counts.sum()) + np.repeat(shift, counts)
-        else:
-            real = np.arange(self.positions.shape[2]) < self.counts[..., None]
-            used = (self.positions + self.firsts[..., None])[real]
+        shift = self.starts.ravel() - (counts.cumsum() - counts)
+        used = self.positions[np.arange(counts.sum()) + np.repeat(shift, counts)]
+        used += np.repeat(self.firsts.ravel(), counts)
         each = np.repeat(values.ravel(), counts)
         totals = self.counts.sum(axis=1)
         real = np.arange(rounded(int(totals.max()))) < totals[:, None, None]
@@ -92,16 +97,17 @@ class Selection:
         rows[real], weights[real] = used, each
         return rows, weights
 
-    def spread(self, values: Floats, starts: Ints) -> Floats:
+    def spread(self, values: Floats, starts: Ints, whole: bool) -> Floats:
         """[groups, 1, rows]: a value for every row of the block, which is 0 for those not used.
 
-        `starts` has each client's first row, and then the number of rows.
+        `starts` has each client's first row, and then the number of rows. If the batches are known
+        to be `whole` clients, no row need be listed.
         """
-        if self.positions is None:
+        if whole:
             clients = np.searchsorted(starts, self.firsts)
             by_client = _tallies(clients, values * (self.counts > 0), len(starts) - 1)
             return np.repeat(by_client, np.diff(starts), axis=1)[:, None]
-        return _tallies(*self.padded(values), int(starts[-1]))[:, None]
+        return _tallies(*self.flat(values), int(starts[-1]))[:, None]
 
 
 def _tallies(index: Ints, values: Floats, size: int) -> Floats:

@@ -1,13 +1,13 @@
 """Local steps (FedAvg, FedProx): every client of a chunk trains its own copy of w, in lockstep."""
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
 from torch import Tensor
 
 from fedgd.errors import InputError
-from fedgd.gradient.batches import Batches
+from fedgd.gradient.batches import Batches, Picks
 from fedgd.gradient.perturbations import Perturbation
 from fedgd.models.vectors import Vectors
 from fedgd.node.hosted import Clip, Hosted
@@ -19,26 +19,14 @@ from fedgd.rounds.stack import Stack
 MAX_DRAWN_ROWS = 250_000_000
 
 
-@dataclass(frozen=True, eq=False)
-class Visits:
-    """The batch of every local step of every trainee, one trainee after another."""
-
-    counts: Ints
-    divisors: Ints
-    positions: Ints | None
-    """[visits, rows]: the batch among the client's rows. None if it is all of them."""
-
-
 def _draw(
     batches: Batches, stream: Stream, clients: Ints, steps: Ints, epochs: int | None
-) -> Visits:
+) -> tuple[Picks, Ints]:
+    """The batch and the divisor of every local step, one trainee after another."""
     each = np.repeat(clients, steps)
     divisors = batches.divisors[each]
-    if batches.full:
-        return Visits(divisors, divisors, None)
-    if epochs is None or batches.scheme != "fixed":
-        positions, counts = batches.draw(stream, each)
-        return Visits(counts, divisors, positions)
+    if batches.full or epochs is None or batches.scheme != "fixed":
+        return batches.draw(stream, each), divisors
     # An epoch deals a shuffled client out in batches, of which the last may be short.
     passes = np.repeat(clients[steps > 0], epochs)
     sizes, size = batches.sizes[passes], batches.divisors[passes]
@@ -46,8 +34,7 @@ def _draw(
     length = -(-sizes // size)
     done = divisors * (np.arange(len(each)) - np.repeat(length.cumsum() - length, length))
     counts = np.minimum(divisors, batches.sizes[each] - done)
-    index = (counts.cumsum() - counts)[:, None] + np.arange(divisors.max())
-    return Visits(counts, counts, order.take(index, mode="clip"))
+    return Picks(counts, counts.cumsum() - counts, order), counts
 
 
 class LocalTraining:
@@ -69,14 +56,15 @@ class LocalTraining:
         self._longest, self._steps = envelope(steps), steps.T.ravel()
         self.lengths = envelope(estimator.batches.divisors[clients] * present)
         """[units]: about how many rows a step takes."""
-        drawn = int(steps.sum()) * (1 if estimator.batches.full else int(self.lengths[0]))
+        rows = 1 if estimator.batches.full else estimator.batches.divisors[clients]
+        drawn = int((steps * rows).sum())
         if drawn > MAX_DRAWN_ROWS:
             raise InputError(
                 f"one round's local steps would draw {drawn:,} rows, and the limit is "
                 f"{MAX_DRAWN_ROWS:,}. Lower the local steps, clients.per_round or repeats."
             )
         epochs = stack.first.scenario.clients.local_epochs
-        self._visits = _draw(
+        self._visits, self._divisors = _draw(
             estimator.batches, streams("batch"), clients.T.ravel(), self._steps, epochs
         )
         self._first_visit = self._steps.cumsum() - self._steps
@@ -131,7 +119,7 @@ class LocalTraining:
         self, visit: Ints, active: Ints, firsts: Ints, rate: Floats
     ) -> tuple[Ints, Floats]:
         """Each trainee is a group with one unit, whose rows weigh `rate` over its divisor."""
-        visits = self._visits
-        positions = None if visits.positions is None else visits.positions[visit, None]
-        selection = Selection((visits.counts[visit] * active)[:, None], firsts[:, None], positions)
-        return selection.padded((rate / visits.divisors[visit])[:, None])
+        counts, starts, positions = self._visits
+        picks = Picks(counts[visit], starts[visit], positions)
+        selection = Selection.of(picks, active[:, None], firsts[:, None])
+        return selection.padded((rate / self._divisors[visit])[:, None])

@@ -413,3 +413,42 @@ def test_pooling_goes_first_only_where_nothing_changes(function, postponed, dtyp
     )
     assert model.survey.training.postponed == postponed
     assert_matches_autograd(model, module, IMAGE)
+
+
+@pytest.mark.parametrize("inplace", [False, True])
+@pytest.mark.parametrize(
+    "other",
+    [
+        lambda m, y: y[..., :2, :2],
+        lambda m, y: F.max_pool2d(y, 2) + torch.cat([y, y], 3)[..., :2, 3:5],
+        lambda m, y: F.max_pool2d(y, 2) + torch.add(input=y, other=y)[..., :2, :2],
+        lambda m, y: y,
+    ],
+)
+def test_a_branch_that_the_survey_never_saw_gets_its_activation(other, inplace):
+    branch = [lambda m, y: F.max_pool2d(y, 2)]
+
+    def forward(m, x):
+        y = branch[0](m, F.relu(m.a(x), inplace))
+        return y if y.shape[-1] == 4 else m.out(y.flatten(1))
+
+    def loss(outputs, y):
+        return F.cross_entropy(outputs.flatten(1), y)
+
+    parts = {"a": nn.Conv2d(2, 5, 3), "out": nn.Linear(20, 3)}
+    model, module = network(lambda: Custom(forward, **parts), IMAGE, loss)
+    assert model.survey.training.postponed == {1}
+    branch[0] = other
+    assert_matches_autograd(model, module, IMAGE, loss)
+
+
+@pytest.mark.parametrize("after_a_convolution", [False, True])
+def test_a_write_through_a_view_of_pooled_rows_is_not_lost(after_a_convolution):
+    def forward(m, x):
+        y = F.avg_pool1d(m.a(x) if after_a_convolution else x, 2)
+        y.view(len(y), -1).mul_(3)
+        return m.out(y.flatten(1))
+
+    shape, parts = (8, 100), {"a": nn.Conv1d(8, 8, 1), "out": nn.Linear(400, 3)}
+    model, module = network(lambda: Custom(forward, **parts), shape, dtype=torch.float32)
+    assert_matches_autograd(model, module, shape, runs=1, sizes=(100,))

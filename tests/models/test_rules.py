@@ -2,6 +2,7 @@
 
 from functools import partial
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -101,7 +102,7 @@ def test_pooling_gives_what_torch_does(kind, channels, sides, terms, channels_la
     elif len(terms) == 4:
         terms = (2, 2, 0, 2)
     faster = kernels.kernel(func, (x, *terms), {}, copies=kernels.LARGE)
-    assert faster or len(terms) > 2
+    assert faster or len(terms) > 2 or not channels_last
     if faster:
         got, want = faster(x), func(x, *terms)
         g = torch.randn(want.shape, generator=generator)
@@ -152,7 +153,7 @@ def test_normalisation(layout, sides, data):
                 lambda: nn.LayerNorm(last, bias=False),
                 lambda: nn.RMSNorm(last),
                 lambda: nn.GroupNorm(2, 6),
-                lambda: nn.GroupNorm(1, 6),
+                lambda: nn.GroupNorm(np.int64(1), 6),
             ]
         )
     )

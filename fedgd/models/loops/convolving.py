@@ -204,7 +204,9 @@ def convolve(images: Tensor, window: Window, filters: Tensor, bias: Tensor | Non
 def parameters_gradients(window: Window, images: Tensor, g: Tensor) -> list[Tensor]:
     """Of the filters and of the bias, for g[stacks, images, places, outputs]."""
     places, entries = _axes(window, images.shape)
-    outputs, parts = g.shape[3], _parts(images.shape)
+    # Each part has a gradient of its own, so there are a few for each core and no more.
+    most = -(-4 * torch.get_num_threads() // len(images))
+    outputs, parts = g.shape[3], min(most, _parts(images.shape))
     filters = images.new_empty(len(images), parts, entries.length, outputs)
     bias = images.new_empty(len(images), parts, outputs)
     axes = entries, places, _rows(entries.length, outputs)

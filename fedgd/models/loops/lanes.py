@@ -1,7 +1,4 @@
-"""A Numba type for 16 adjacent float32s, which LLVM maps to the processor's vector registers.
-
-Numba's cache does not notice a change to this file: delete the `*.nbi` files after making one.
-"""
+"""A Numba type for 16 adjacent float32s, which LLVM maps to the processor's vector registers."""
 
 import operator
 from collections.abc import Callable

@@ -125,7 +125,7 @@ def normalise(
     runs, images, places, channels = x.shape
     assert weight.shape == bias.shape == (runs, channels // groups * groups) == x.shape[::3]
     means, inverse_spreads = x.new_zeros(2, runs, images, channels)
-    sizes = runs, images, places, channels, channels // groups
+    sizes = runs, images, places, channels, channels // int(groups)
     norm = Norm(x, weight, bias, means, inverse_spreads, *sizes, float(eps))
     return _step(_forward, norm, x)[0], norm
 

@@ -7,8 +7,10 @@ as a bare pointer, so nothing checks its indices.
 
 import ctypes
 import struct
+import zlib
 from collections.abc import Callable, Iterator
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import numba
@@ -26,6 +28,8 @@ _KINDS = {
     bool: types.int64,
     float: types.float64,
 }
+_SOURCES = zlib.crc32(b"".join(map(Path.read_bytes, sorted(Path(__file__).parent.glob("*.py")))))
+"""Part of a loop's name in Numba's cache, which notices changes to the loop's own file only."""
 _OPTIONS: dict[str, Any] = {"error_model": "numpy"}
 
 helper: Callable[[Callable[..., Any]], Any] = numba.njit(forceinline=True, **_OPTIONS)
@@ -70,9 +74,10 @@ def _type(value: Any) -> Any:
 
 def _compile(loop: Callable[[Any], None], job: tuple[Any, ...]) -> Any:
     make = partial(numba.cfunc, types.void(types.CPointer(_type(job))), **_OPTIONS)
+    loop.__qualname__ = f"{loop.__name__}_{_SOURCES}"
     try:
         return make(cache=True)(loop)
-    except (RuntimeError, OSError):  # No folder for the cache can be written.
+    except Exception:  # The cache cannot be written, or is damaged.
         return make()(loop)
 
 

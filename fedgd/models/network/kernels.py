@@ -12,7 +12,7 @@ from fedgd.models import loops
 from fedgd.models.windows import Window, along
 
 LARGE = 1 << 16
-"""On fewer numbers than this, the detour costs more than it saves."""
+"""For tanh on fewer numbers than this, the detour costs more than it saves."""
 FEW_CHANNELS = 4
 
 Kernel = Callable[[Tensor], Tensor]
@@ -20,6 +20,8 @@ Kernel = Callable[[Tensor], Tensor]
 
 def _pooling(axes: int, input: Tensor, terms: tuple[Any, ...], averaging: bool) -> Kernel | None:
     """`terms` are the window's size, stride and dilation."""
+    if input.ndim != axes + 2 or input.shape[1] < FEW_CHANNELS or input.stride(1) != 1:
+        return None  # The result has its channels last, so the input must too.
     from fedgd.models.loops.pooling import pool
 
     window = Window(*(along(axes, term) for term in terms))
@@ -28,7 +30,7 @@ def _pooling(axes: int, input: Tensor, terms: tuple[Any, ...], averaging: bool) 
         result = pool(x.flatten(0, -axes - 2).movedim(1, -1), window, averaging).movedim(-1, 1)
         return result.view(*x.shape[:-axes], *result.shape[2:])
 
-    return pooled if input.ndim == axes + 2 and input.shape[1] >= FEW_CHANNELS else None
+    return pooled
 
 
 def _max_pool(
@@ -48,9 +50,10 @@ def _max_pool(
             result.register_hook(lambda g: g.contiguous(memory_format=torch.channels_last))
         return result.view(*x.shape[:-2], *result.shape[-2:])
 
-    if any(along(axes, padding)) or ceil_mode:
-        return by_torch if (axes, input.ndim) == (2, 4) else None
-    return _pooling(axes, input, (kernel_size, stride or kernel_size, dilation), False)
+    inside = not any(along(axes, padding)) and not ceil_mode
+    terms = kernel_size, stride or kernel_size, dilation
+    by_loop = _pooling(axes, input, terms, False) if inside else None
+    return by_loop or (by_torch if (axes, input.ndim) == (2, 4) else None)
 
 
 def _avg_pool(
@@ -86,5 +89,6 @@ def kernel(func: Any, args: Any, kwargs: dict[str, Any], copies: int = 1) -> Ker
     """A stand-in for this call, as a function of `args[0]` or of `copies` of it, stacked."""
     if func not in _KERNELS or not args or "out" in kwargs:
         return None
-    worth = args[0].numel() * copies >= LARGE and loops.can_take(args[0])
-    return _KERNELS[func](*args, **kwargs) if worth else None
+    # Pooling may change the layout, so it takes one way whatever the size, the survey's rows too.
+    small = _KERNELS[func] is _tanh and args[0].numel() * copies < LARGE
+    return _KERNELS[func](*args, **kwargs) if not small and loops.can_take(args[0]) else None

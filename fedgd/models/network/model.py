@@ -69,7 +69,7 @@ class Network(Model):
         self.loss, self.mixes_rows = self.survey.loss, self.survey.mixes_rows
         self.reads_grams = self.survey.reads_rows and not self.survey.changes_input
         self.floats_per_record = self.survey.floats_per_record
-        self.takes_stretches = not self.floats_per_record
+        self.takes_stretches = self.survey.factored
         self.method = self.survey.training.describe()
         self.random = self.survey.random
         self.floats_per_row = self.survey.floats_per_row

@@ -117,9 +117,9 @@ class _Dispatch(LayerMode):
         self.postponer = Postponer(route.postponed)
 
     def call(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        return self.postponer.through(self._fastest, func, args, kwargs)
+        return self.postponer.through(self.fastest, func, args, kwargs)
 
-    def _fastest(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    def fastest(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if func in RULES:
             layer = RULES[func](*args, **kwargs)
             if layer is not None and self.layout.name_of(layer.weight) in self.ruled:
@@ -221,7 +221,8 @@ class Batched(Pass):
 
         def one_record(parameters: dict[str, Tensor], x: Tensor) -> Any:
             with dispatch:
-                return self.layout.call(self.module, parameters, x)
+                outputs = self.layout.call(self.module, parameters, x)
+            return dispatch.postponer.settled(dispatch.fastest, outputs)
 
         mapped = one_record
         if nested:

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 
 from fedgd.errors import InputError
 from fedgd.models import loops
+from fedgd.models.forms import grams_are_cheaper
 from fedgd.models.internals import was_written
 from fedgd.models.network.architectures import describe
 from fedgd.models.network.layers import RULES
@@ -45,6 +46,8 @@ class Survey:
     floats_per_row: int
     floats_per_record: int
     """What a record needs beyond that, if its own gradient is wanted."""
+    factored: bool
+    """Whether to keep each record's gradient takes no more than the backward pass."""
     flops_per_row: int
     reads_rows: bool
     """Whether a linear layer is applied to the rows as they come."""
@@ -84,7 +87,7 @@ class _Census(LayerMode):
 
     def take(self, module: nn.Module, x: Tensor) -> None:
         """The costs are those of the latest pass."""
-        self.floats = self.flops = self.patches = 0
+        self.floats = self.flops = self.patches = self.for_norms = 0
         self._finder = Finder()
         with self:
             self.layout.call(module, {}, x).detach()  # To return a tensor is to use it.
@@ -99,8 +102,15 @@ class _Census(LayerMode):
             places = made[0].numel() // len(layer.weight)
             if func is not torch.nn.functional.embedding:
                 self.flops += 6 * places * layer.weight.numel()
-            if func in (torch.conv1d, torch.conv2d, torch.conv3d):
-                self.patches += places * layer.weight[0].numel()
+            convolves = func in (torch.conv1d, torch.conv2d, torch.conv3d)
+            if convolves or func is torch.nn.functional.linear:
+                inputs, each = layer.weight[0].numel(), places // _ROWS
+                patches = places * inputs if convolves else 0
+                self.patches += patches
+                by_grams = grams_are_cheaper(each, inputs, len(layer.weight))
+                self.for_norms += (
+                    patches // _ROWS + 2 * each**2 if by_grams else layer.weight.numel()
+                )
             bias = layer.bias
             own_bias = bias is None or isinstance(bias, nn.Parameter)
             if self.layout.name_of(layer.weight) and own_bias:
@@ -333,7 +343,8 @@ def survey(
         mixes_rows=mixes_rows,
         random=random,
         floats_per_row=(2 * census.floats + 3 * written // 2) // _ROWS,
-        floats_per_record=2 * dense + min(layout.size - dense, census.patches // _ROWS),
+        floats_per_record=2 * dense + census.for_norms,
+        factored=not dense and not census.patches,
         reads_rows=given.data_ptr() in census.multiplied,
         flops_per_row=max(census.flops // _ROWS, 6 * layout.size),
     )
