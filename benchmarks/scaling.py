@@ -23,7 +23,7 @@ import fedgd
 PHASES = {
     "load": ["simulation.load_federation"],
     "plan": ["simulation.make_plan"],
-    "optimum": ["optimum._solve"],
+    "optimum": ["theory.optimum._solve"],
     "rounds": ["training.Training.run"],
     "observer": ["observer.trace.Trace.see"],
     "checks": ["outcome.Outcome.summary", "outcome.Outcome.history"],

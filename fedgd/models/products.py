@@ -14,8 +14,8 @@ SMALL = 1 << 20
 """With fewer multiplications than this, arranging a product takes longer than it saves."""
 NARROW = 16
 """Fewer columns than this leave MKL's vector registers partly empty."""
-LONG = 1 << 13
-"""From this many narrow rows on, oneDNN gains more than its call costs."""
+LONG, LARGE = 1 << 13, 1 << 20
+"""From this many narrow rows on, or this many numbers, oneDNN gains more than its call costs."""
 
 
 def _onednn_is_faster() -> bool:
@@ -52,9 +52,15 @@ def _single(left: Tensor, right: Tensor) -> Tensor:
     Left to itself, MKL shares a product out in a way that moves the batch between their caches.
     """
     (rows, terms), columns, cores = left.shape, right.shape[1], torch.get_num_threads()
-    narrow = columns < NARROW and rows >= max(terms, LONG)
-    if HAS_ONEDNN and left.dtype == torch.float32 and (narrow or (PREFERS_ONEDNN and rows > 1)):
-        return onednn_product(left, right)
+    if HAS_ONEDNN and left.dtype == torch.float32:
+        narrow = columns < NARROW and rows >= LONG
+        slim = 4 * columns <= terms and rows * terms >= LARGE
+        if (narrow or slim) and rows >= terms and left.is_contiguous():
+            # As a 1×1 convolution, which reads the rows where they lie. MKL first copies them.
+            image = left.view(1, rows, 1, terms).permute(0, 3, 1, 2)
+            return torch.conv2d(image, right.T[..., None, None])[0, :, :, 0].T
+        if PREFERS_ONEDNN and rows > 1:
+            return onednn_product(left, right)
     if terms >= max(rows, columns, TERMS_FOR_A_CORE * cores):
         if rest := terms % cores:
             return _single(left[:, rest:], right[rest:]).addmm_(left[:, :rest], right[:rest])

@@ -122,7 +122,7 @@ def test_every_arrangement_of_a_product_gives_the_product(onednn, cores, monkeyp
         return wide, wide.contiguous(), wide.mT.contiguous().mT
 
     shapes = [(9000, 20, 7), (600, 200, 10), (601, 64, 40), (32, 1536, 130), (10, 1537, 90)]
-    for rows, terms, columns in [*shapes, (40, 1536, 20), (1, 1200, 1000)]:
+    for rows, terms, columns in [*shapes, (40, 1536, 20), (1401, 785, 33), (1, 1200, 1000)]:
         for left in layouts_of(rows, terms):
             for right in layouts_of(terms, columns):
                 want = (left.double() @ right.double()).float()
