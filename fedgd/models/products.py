@@ -56,7 +56,7 @@ def _single(left: Tensor, right: Tensor) -> Tensor:
         narrow = columns < NARROW and rows >= LONG
         slim = 4 * columns <= terms and rows * terms >= LARGE
         if (narrow or slim) and rows >= terms and left.is_contiguous():
-            # As a 1×1 convolution, which reads the rows where they lie. MKL first copies them.
+            # As a 1×1 convolution, which oneDNN does without first copying the rows as MKL does.
             image = left.view(1, rows, 1, terms).permute(0, 3, 1, 2)
             return torch.conv2d(image, right.T[..., None, None])[0, :, :, 0].T
         if PREFERS_ONEDNN and rows > 1:

@@ -376,78 +376,14 @@ def test_the_observers_view_is_the_plain_modules_in_eval_mode(monkeypatch):
         np.testing.assert_array_equal(predicted, module(x).argmax(1))
 
 
-def used_again(m, x):
-    y = m.a(x).relu()
-    return F.max_pool2d(y, 2) + 1e-4 * y[..., :2, :2]
-
-
-def used_again_through_a_view(m, x):
-    y = m.a(x)
-    corner = y[..., :2, :2]
-    return F.max_pool2d(F.relu(y, inplace=True), 2) + 1e-4 * corner
-
-
-def input_used_again(m, x):
-    y = m.a(x)
-    return F.max_pool2d(y.tanh(), 2) + y[..., :2, :2]
-
-
-@pytest.mark.parametrize(
-    ("function", "postponed"),
-    [
-        (lambda m, x: F.max_pool2d(F.relu(m.a(x.tanh())), 2), {2}),
-        (lambda m, x: F.max_pool2d(F.relu(m.a(x), inplace=True), 3, 2, 1), {1}),
-        (lambda m, x: F.max_pool2d(torch.sigmoid(m.a(x)), 2), {1}),
-        (input_used_again, {1}),
-        (lambda m, x: F.max_pool2d(F.gelu(m.a(x)), 2), set()),
-        (lambda m, x: F.max_pool2d(-m.a(x).relu(), 2), set()),
-        (used_again, set()),
-        (used_again_through_a_view, set()),
-    ],
-)
-@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
-def test_pooling_goes_first_only_where_nothing_changes(function, postponed, dtype, monkeypatch):
-    monkeypatch.setattr("fedgd.models.network.kernels.LARGE", 0)
-    model, module = network(
-        lambda: head(Custom(function, a=nn.Conv2d(2, 5, 3)), shape=IMAGE), IMAGE, dtype=dtype
-    )
-    assert model.survey.training.postponed == postponed
-    assert_matches_autograd(model, module, IMAGE)
-
-
-@pytest.mark.parametrize("inplace", [False, True])
-@pytest.mark.parametrize(
-    "other",
-    [
-        lambda m, y: y[..., :2, :2],
-        lambda m, y: F.max_pool2d(y, 2) + torch.cat([y, y], 3)[..., :2, 3:5],
-        lambda m, y: F.max_pool2d(y, 2) + torch.add(input=y, other=y)[..., :2, :2],
-        lambda m, y: y,
-    ],
-)
-def test_a_branch_that_the_survey_never_saw_gets_its_activation(other, inplace):
-    branch = [lambda m, y: F.max_pool2d(y, 2)]
-
-    def forward(m, x):
-        y = branch[0](m, F.relu(m.a(x), inplace))
-        return y if y.shape[-1] == 4 else m.out(y.flatten(1))
-
-    def loss(outputs, y):
-        return F.cross_entropy(outputs.flatten(1), y)
-
-    parts = {"a": nn.Conv2d(2, 5, 3), "out": nn.Linear(20, 3)}
-    model, module = network(lambda: Custom(forward, **parts), IMAGE, loss)
-    assert model.survey.training.postponed == {1}
-    branch[0] = other
-    assert_matches_autograd(model, module, IMAGE, loss)
-
-
 @pytest.mark.parametrize("after_a_convolution", [False, True])
-def test_a_write_through_a_view_of_pooled_rows_is_not_lost(after_a_convolution):
+@pytest.mark.parametrize("only_in_training", [False, True])
+def test_a_write_through_a_view_of_pooled_rows_is_not_lost(after_a_convolution, only_in_training):
     def forward(m, x):
         y = F.avg_pool1d(m.a(x) if after_a_convolution else x, 2)
-        y.view(len(y), -1).mul_(3)
-        return m.out(y.flatten(1))
+        if m.training or not only_in_training:
+            y.view(len(y), -1).mul_(3)
+        return m.out(y.flatten(1)) + 0 * F.dropout(x, training=m.training).sum((1, 2))[:, None]
 
     shape, parts = (8, 100), {"a": nn.Conv1d(8, 8, 1), "out": nn.Linear(400, 3)}
     model, module = network(lambda: Custom(forward, **parts), shape, dtype=torch.float32)

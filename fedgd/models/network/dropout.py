@@ -3,10 +3,12 @@
 import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
 # How many leading axes of the input get draws of their own; None is all of them.
 DROPOUTS: dict[Callable[..., Tensor], int | None] = {
@@ -37,6 +39,13 @@ def masks(seeds: Tensor, call: int, shape: tuple[int, ...], p: float, dtype: tor
     kept = round((1 - p) * _LEVELS)
     draws = bits.view(torch.int16)[..., :entries].to(dtype)
     return draws.lt_(kept - _LEVELS // 2).mul_(_LEVELS / max(kept, 1)).view(*seeds.shape, *shape)
+
+
+class WithoutDropout(TorchFunctionMode):
+    """Inside it, a module in training mode drops nothing."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return args[0].clone() if func in DROPOUTS else func(*args, **(kwargs or {}))
 
 
 @contextmanager

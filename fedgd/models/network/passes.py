@@ -25,7 +25,6 @@ from fedgd.models.network.dropout import DROPOUTS, masks
 from fedgd.models.network.kernels import kernel
 from fedgd.models.network.layers import RULES
 from fedgd.models.network.parameters import Layout
-from fedgd.models.network.postponing import Postponer
 from fedgd.models.network.recurrent import RECURRENT
 from fedgd.models.network.sites import Forms, Layer, Site
 
@@ -114,12 +113,8 @@ class _Dispatch(LayerMode):
         self.anchor = torch.empty(0, device=work.x.device, requires_grad=True)
         self.kept: dict[str, list[Form]] = defaultdict(list)
         self.dropouts = 0
-        self.postponer = Postponer(route.postponed)
 
     def call(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        return self.postponer.through(self.fastest, func, args, kwargs)
-
-    def fastest(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if func in RULES:
             layer = RULES[func](*args, **kwargs)
             if layer is not None and self.layout.name_of(layer.weight) in self.ruled:
@@ -192,8 +187,6 @@ class Batched(Pass):
     """The parameters whose every use has a fast rule."""
     matrices: tuple[str, ...] = ()
     """Those of them that only linear layers use, as their weight."""
-    postponed: frozenset[int] = frozenset()
-    """The activations that can wait until after their pooling."""
 
     def describe(self) -> str:
         ways: dict[str, dict[str, None]] = defaultdict(dict)
@@ -221,8 +214,7 @@ class Batched(Pass):
 
         def one_record(parameters: dict[str, Tensor], x: Tensor) -> Any:
             with dispatch:
-                outputs = self.layout.call(self.module, parameters, x)
-            return dispatch.postponer.settled(dispatch.fastest, outputs)
+                return self.layout.call(self.module, parameters, x)
 
         mapped = one_record
         if nested:

@@ -5,7 +5,7 @@ No record is used, so nothing that is decided here depends on private data.
 
 import contextlib
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -18,11 +18,11 @@ from fedgd.models import loops
 from fedgd.models.forms import grams_are_cheaper
 from fedgd.models.internals import was_written
 from fedgd.models.network.architectures import describe
+from fedgd.models.network.dropout import WithoutDropout
 from fedgd.models.network.layers import RULES
 from fedgd.models.network.losses import RecordLoss, usual_loss
 from fedgd.models.network.parameters import Layout
 from fedgd.models.network.passes import Batched, LayerMode, Looped, Pass, Work
-from fedgd.models.network.postponing import Finder
 from fedgd.models.network.state import copied
 from fedgd.models.network.statistics import refuse_mixing
 from fedgd.models.vectors import Vectors
@@ -83,20 +83,16 @@ class _Census(LayerMode):
         self.tables: set[str] = set()
         self.not_tables: set[str] = set()
         """The weights of embeddings, and of other layers. One that is both is written out."""
-        self.postponed: dict[nn.Module, frozenset[int]] = {}
 
     def take(self, module: nn.Module, x: Tensor) -> None:
         """The costs are those of the latest pass."""
         self.floats = self.flops = self.patches = self.for_norms = 0
-        self._finder = Finder()
         with self:
-            self.layout.call(module, {}, x).detach()  # To return a tensor is to use it.
-        self.postponed[module] = frozenset(self._finder.found)
+            self.layout.call(module, {}, x)
 
     def call(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         result = func(*args, **kwargs)
         given, made = _tensors(*args, *kwargs.values()), _tensors(result)
-        self._finder.see(func, args, given, result)
         layer = RULES[func](*args, **kwargs) if func in RULES else None
         if layer is not None:
             places = made[0].numel() // len(layer.weight)
@@ -108,9 +104,8 @@ class _Census(LayerMode):
                 patches = places * inputs if convolves else 0
                 self.patches += patches
                 by_grams = grams_are_cheaper(each, inputs, len(layer.weight))
-                self.for_norms += (
-                    patches // _ROWS + 2 * each**2 if by_grams else layer.weight.numel()
-                )
+                floats = patches // _ROWS + 2 * each**2 if by_grams else layer.weight.numel()
+                self.for_norms += floats if self.layout.name_of(layer.weight) else 0
             bias = layer.bias
             own_bias = bias is None or isinstance(bias, nn.Parameter)
             if self.layout.name_of(layer.weight) and own_bias:
@@ -213,16 +208,27 @@ def _total(route: Pass, work: Work, y: Tensor, owners: int) -> Tensor:
     return Vectors(forms, route.layout.slices, weights.new_zeros(1, owners)).sums(None, 1)
 
 
-def _agrees(pair: Sequence[Pass], work: Work, y: Tensor, truth: Tensor | None, whole: bool) -> bool:
-    """Whether a pass runs in training and, in eval mode, gives the true gradient.
+def _truth(plain: Pass, work: Work, y: Tensor) -> Tensor | None:
+    """Plain autograd's gradient without dropout, unless something else is random too."""
+    state = _generator_state(y.device)
+    with WithoutDropout():
+        first, again = (_total(plain, work, y, 1) for _ in range(2))
+    drew = not torch.equal(state, _generator_state(y.device))
+    return first if not drew and _close(again, first, 1e-4) else None
+
+
+def _agrees(route: Pass, work: Work, y: Tensor, truth: Tensor | None, whole: bool) -> bool:
+    """Whether a pass runs and, without dropout, gives the true gradient.
 
     It is tried with the rows as one owner and, unless they must stay `whole`, as one owner each.
     """
-    training, evaluation = pair
     try:
         for owners in (1,) if whole else (1, _ROWS):
-            _total(training, work, y, owners)
-            got = _total(evaluation, work, y, owners)
+            state = _generator_state(y.device)
+            got = _total(route, work, y, owners)
+            if truth is not None and not torch.equal(state, _generator_state(y.device)):
+                with WithoutDropout():
+                    got = _total(route, work, y, owners)
             if truth is not None and not _close(got, truth, 1e-2):
                 return False
     except Exception:
@@ -292,10 +298,10 @@ def survey(
 
     work = Work(layout.cut(w[None]), x[None])
     plain = (Looped(module, layout, loss), Looped(frozen, layout, loss))
-    loss.batched = _agrees(plain, work, y, None, whole=True)
+    loss.batched = all(_agrees(route, work, y, None, whole=True) for route in plain)
     try:
         _total(plain[0], work, y, 1)
-        truth, again = (_total(plain[1], work, y, 1) for _ in range(2))
+        truths = [_truth(route, work, y) for route in plain]
     except Exception as error:
         wanted = "a number" if classes is None else f"one of {classes} classes"
         raise InputError(
@@ -309,22 +315,18 @@ def survey(
             f"The model fails on a batch of one row: {alone}. Use flatten(1) for squeeze()."
         )
     random = not torch.equal(state, _generator_state(w.device))
-    repeatable = truth if _close(again, truth, 1e-4) else None
 
     def first_right(*candidates: Callable[[nn.Module], Pass]) -> list[Pass] | None:
-        pairs = ([make(module), make(frozen)] for make in candidates)
-        return next(
-            (pair for pair in pairs if _agrees(pair, work, y, repeatable, mixes_rows)), None
-        )
+        for make in candidates:
+            pair = [make(module), make(frozen)]
+            tried = zip(pair, truths, strict=True)
+            if all(_agrees(route, work, y, truth, mixes_rows) for route, truth in tried):
+                return pair
+        return None
 
     fallback, ruled = partial(Batched, layout=layout, loss=loss, ruled=()), census.ruled()
     matrices = tuple(name for name in ruled if name not in census.not_matrices)
-    fast = partial(fallback, ruled=ruled, matrices=matrices)
-
-    def reordered(module: nn.Module) -> Pass:
-        return fast(module, postponed=census.postponed[module])
-
-    batched: list[Callable[[nn.Module], Pass]] = [] if mixes_rows else [reordered, fast, fallback]
+    batched = [] if mixes_rows else [partial(fallback, ruled=ruled, matrices=matrices), fallback]
     reason = "the model mixes a batch's rows" if mixes_rows else "torch.func cannot batch the model"
     looped = partial(Looped, layout=layout, loss=loss, reason=reason, least_rows=1 + bool(alone))
     on_images = [partial(looped, channels_last=True)] if census.patches else []
