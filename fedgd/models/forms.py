@@ -43,9 +43,9 @@ class Form(ABC):
         """The same gradients, in the form that is cheapest if norms are needed too."""
         return self
 
-    def gathered(self, stretch: slice, groups: int) -> "Form":
-        """With a stretch of the owners, in so many equal groups, as the new owners."""
-        raise NotImplementedError
+    def gathered(self, owners: int, stretch: slice, groups: int) -> "Form":
+        """With a stretch of its `owners`, in so many equal groups, as the new owners."""
+        return Dense(Dense(self.sums(None, owners)[:, stretch]).sums(None, groups))
 
 
 def _together(values: Tensor, stretch: slice, groups: int) -> Tensor:
@@ -84,9 +84,6 @@ class Dense(Form):
 
     def without(self, erased: Tensor) -> Form:
         return Dense(self.values.masked_fill(erased[..., None], 0))
-
-    def gathered(self, stretch: slice, groups: int) -> Form:
-        return Dense(Dense(self.values[:, stretch]).sums(None, groups))
 
 
 @dataclass(frozen=True)
@@ -145,7 +142,7 @@ class Outer(Form):
         a, g = (t.masked_fill(erased[..., None, None], 0) for t in (self.a, self.g))
         return Outer(a, g)
 
-    def gathered(self, stretch: slice, groups: int) -> Form:
+    def gathered(self, owners: int, stretch: slice, groups: int) -> Form:
         return Outer(*(_together(values, stretch, groups) for values in (self.a, self.g)))
 
 
@@ -181,7 +178,7 @@ class Lookups(Form):
     def without(self, erased: Tensor) -> Form:
         return replace(self, g=self.g.masked_fill(erased[..., None, None], 0))
 
-    def gathered(self, stretch: slice, groups: int) -> Form:
+    def gathered(self, owners: int, stretch: slice, groups: int) -> Form:
         index, g = (_together(values, stretch, groups) for values in (self.index, self.g))
         return replace(self, index=index, g=g)
 

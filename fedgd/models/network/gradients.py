@@ -22,7 +22,8 @@ def _by_stretch(records: Vectors, batch: Batch) -> Vectors:
     spans, owners = list(map(slice, [0, *ends], ends)), [units for units, _ in batch.stretches]
 
     def gathered(form: Form, span: slice, units: int) -> Form:
-        found, rows = form.gathered(span, units), (span.stop - span.start) // units
+        found = form.gathered(records.zeros.shape[1], span, units)
+        rows = (span.stop - span.start) // units
         of_rows = isinstance(form, Outer) and form.gram is not None
         if not of_rows or batch.gram is None or rows > batch.gram.shape[3]:
             return found

@@ -213,7 +213,8 @@ def _truth(plain: Pass, work: Work, y: Tensor) -> Tensor | None:
     state = _generator_state(y.device)
     with WithoutDropout():
         first, again = (_total(plain, work, y, 1) for _ in range(2))
-    drew = not torch.equal(state, _generator_state(y.device))
+    # Two passes through a block that training skips at random may agree by chance.
+    drew = plain.module.training and not torch.equal(state, _generator_state(y.device))
     return first if not drew and _close(again, first, 1e-4) else None
 
 
