@@ -13,6 +13,8 @@ from cryptography.hazmat.primitives.ciphers import Cipher, CipherContext, algori
 from numpy.typing import NDArray
 from torch import Tensor
 
+from fedgd import loops
+
 Floats = NDArray[Any]
 """Of float64. NumPy's own annotations lose the element type in most arithmetic."""
 Ints = NDArray[Any]
@@ -23,6 +25,7 @@ _FROM_ZERO = modes.CTR(bytes(16))
 _FRACTION, _TWO = (1 << 52) - 1, 1 << 62
 """The bits of a float64's fraction, and those of the number 2."""
 _ROUNDS_AHEAD, _NUMBERS_AHEAD = 16, 1 << 17
+_WORTH_COMPILING = 1 << 16
 
 Draw = TypeVar("Draw")
 
@@ -108,7 +111,12 @@ class Stream:
 
     def normal(self, *shape: int) -> Tensor:
         """Standard Gaussian, in float64."""
-        return torch.from_numpy(self.signed(*shape)).erfinv_().mul_(math.sqrt(2))
+        x = torch.from_numpy(self.signed(*shape))
+        if x.numel() < _WORTH_COMPILING * len(self._keys) or not loops.can_take(x, torch.float64):
+            return x.erfinv_().mul_(math.sqrt(2))
+        from fedgd.loops.gaussian import invert
+
+        return invert(x)
 
     def integers(self, sizes: Ints, count: int) -> Ints:
         """[len(sizes), count]: independent picks below each size."""

@@ -11,6 +11,7 @@ from fedgd import folder
 from fedgd.data import load_federation
 from fedgd.data.federation import Federation
 from fedgd.errors import InputError
+from fedgd.loops import skipping_zeros
 from fedgd.models import build_model
 from fedgd.node.block import Block
 from fedgd.node.client import client_app
@@ -37,7 +38,8 @@ def local_grid(federation: Federation, stack: Stack) -> Iterator[Grid]:
     """One node, which hosts every client."""
     everyone = range(len(federation.facts.sizes))
     block = Block(stack, federation.train, everyone, Randomness(stack.first.scenario.seed))
-    yield LocalGrid(client_app(lambda context: block))
+    with skipping_zeros():
+        yield LocalGrid(client_app(lambda context: block))
 
 
 def finished(path: Path, made: Plan, federation: Federation) -> Result:

@@ -18,12 +18,13 @@ from torch import Tensor
 from fedgd.data.federation import Rows
 from fedgd.errors import InputError
 from fedgd.models.copies import Parts
+from fedgd.models.picked import Inputs, Picked
 from fedgd.models.vectors import WHOLE, Places, Vectors
 
 
 @dataclass(frozen=True)
 class Batch:
-    x: Tensor
+    rows: Inputs
     """[groups, units, rows, *shape]"""
     y: Tensor
     """[groups, units, rows]"""
@@ -35,16 +36,21 @@ class Batch:
     """For a backend that `takes_stretches`: the one unit is really so many units of so many rows,
     stretch after stretch. Rows past the last belong to none, and those of `gram` are padded."""
 
+    @property
+    def x(self) -> Tensor:
+        """The rows as a tensor. Picked ones are copied each time."""
+        return self.rows if isinstance(self.rows, Tensor) else self.rows.rows()
+
     def take(self, rows: Tensor | slice) -> Self:
         """From a batch of one unit, the rows at index[groups, units, rows], or a slice of them."""
 
-        def pick(part: Tensor) -> Any:
-            if isinstance(rows, slice):
-                return part[:, :, rows]
-            return torch.unflatten(part[0, 0].index_select(0, rows.flatten()), 0, rows.shape)
+        def pick(part: Tensor | None) -> Any:
+            if part is None:
+                return None
+            return part[:, :, rows] if isinstance(rows, slice) else Picked(part[0, 0], rows).rows()
 
-        parts = {key: part for key, part in vars(self).items() if isinstance(part, Tensor)}
-        return type(self)(**{key: pick(part) for key, part in parts.items()})
+        x = pick(self.x) if isinstance(rows, slice) else Picked(self.x[0, 0], rows)
+        return type(self)(x, pick(self.y), pick(self.norms), pick(self.gram))
 
 
 def find_device(name: str) -> torch.device:

@@ -13,6 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fedgd.models.forms import Dense, Form, Outer
+from fedgd.models.picked import whole
 from fedgd.models.products import product
 from fedgd.models.vectors import Places, Vectors
 
@@ -54,7 +55,8 @@ class Moved:
         if 2 * (self.a.shape[1] + step.a.shape[2]) * (outputs + inputs) > outputs * inputs:
             return None
         resting = (0, 0, 0, 0, 0, len(self.a) - len(step.a))
-        g, a = (F.pad(t[:, 0], resting) if any(resting) else t[:, 0] for t in (step.g, step.a))
+        factors = step.g[:, 0], whole(step.a)[:, 0]
+        g, a = (F.pad(t, resting) for t in factors) if any(resting) else factors
         return Moved(self.shared, torch.cat([self.g, g], 1), torch.cat([self.a, a], 1))
 
     def dense(self) -> Tensor:

@@ -9,11 +9,14 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from fedgd.models.dense import outer_sums
+from fedgd.models.picked import Inputs, whole
 from fedgd.models.products import product
 
 # Writing one gradient entry and reading it twice costs about this many multiply-adds.
@@ -48,7 +51,7 @@ class Form(ABC):
         return Dense(Dense(self.sums(None, owners)[:, stretch]).sums(None, groups))
 
 
-def _together(values: Tensor, stretch: slice, groups: int) -> Tensor:
+def _together(values: Any, stretch: slice, groups: int) -> Any:
     """For values[runs, owners, places, ...]: a group has the places of all its owners."""
     return values[:, stretch].reshape(len(values), groups, -1, *values.shape[3:])
 
@@ -63,6 +66,10 @@ def squares(values: Tensor) -> Tensor:
     return norms.square_()
 
 
+def _gram(values: Tensor) -> Tensor:
+    return values @ values.mT
+
+
 def grams_are_cheaper(places: int, inputs: int, outputs: int, known: bool = False) -> bool:
     """For the norm of an Outer, than writing it out. The inputs' Gram matrix may be `known`."""
     return places**2 * (outputs + (0 if known else inputs)) < _COST_OF_AN_ENTRY * inputs * outputs
@@ -73,8 +80,12 @@ class Dense(Form):
     values: Tensor
     """[runs, owners, entries]"""
 
-    def squares(self) -> Tensor:
+    @cached_property
+    def _squares(self) -> Tensor:
         return squares(self.values)
+
+    def squares(self) -> Tensor:
+        return self._squares
 
     def sums(self, weights: Tensor | None, groups: int) -> Tensor:
         values = torch.unflatten(self.values, 1, (groups, -1))
@@ -90,12 +101,14 @@ class Dense(Form):
 class Outer(Form):
     """Σ_t g_t a_tᵀ, over the places t where a layer multiplied an input a_t by its matrix."""
 
-    a: Tensor
+    a: Inputs
     """[runs, owners, places, inputs]"""
     g: Tensor
     """[runs, owners, places, outputs]: the loss's gradient at the layer's output."""
     gram: Tensor | None = None
     """[runs or 1, owners, places, places]: a aᵀ, where it is already known."""
+    bias: Form | None = None
+    """Σ_t g_t, if the layer has a bias. With one place, its norms serve here too."""
 
     def for_norms(self) -> Form:
         _, owners, places, inputs = self.a.shape
@@ -107,9 +120,9 @@ class Outer(Form):
         """‖Σ g_t a_tᵀ‖² = ⟨a aᵀ, g gᵀ⟩, which never forms the gradient."""
         a, g = self.a, self.g
         if a.shape[2] == 1:
-            inputs = squares(a) if self.gram is None else self.gram[..., 0]
-            return (squares(g) * inputs)[..., 0]
-        terms = (g @ g.mT).mul_(a @ a.mT if self.gram is None else self.gram)
+            inputs = squares(whole(a)) if self.gram is None else self.gram[..., 0]
+            return inputs[..., 0] * (self.bias or Dense(g[:, :, 0])).squares()
+        terms = (g @ g.mT).mul_(_gram(whole(a)) if self.gram is None else self.gram)
         # Large terms can cancel and leave mostly their rounding error, which must not let a long
         # gradient pass for a short one. Products of n numbers are off by up to nε/2, and in
         # practice by under 2√n·ε. That is added, and where the worst case matters, float64 decides.
@@ -118,28 +131,30 @@ class Outer(Form):
         doubtful = unit * (n / 2) > found / 100
         found.add_(unit, alpha=2 * math.sqrt(n) + 4)
         if g.dtype != torch.float64 and doubtful.any():
-            exact = Outer(a[doubtful][None].double(), g[doubtful][None].double()).squares()[0]
-            found[doubtful] = exact.to(found) + 4 * unit[doubtful]  # The gradient is rounded too.
+            exact = Outer(whole(a[doubtful])[None].double(), g[doubtful][None].double())
+            # The gradient is rounded too.
+            found[doubtful] = exact.squares()[0].to(found) + 4 * unit[doubtful]
         return found
 
-    def _factors(self, weights: Tensor | None, groups: int) -> tuple[Tensor, Tensor]:
-        g = self.g if weights is None else self.g * weights[..., None, None]
-        g, a = (t.reshape(len(t), groups, -1, t.shape[3]) for t in (g, self.a))
-        return g.mT, a
+    def _factors(self, weights: Tensor | None, groups: int) -> tuple[Inputs, Tensor, Tensor | None]:
+        """Each with [runs × groups, places] in front."""
+        runs, owners, places, outputs = self.g.shape
+        stacks = runs * groups, owners // groups * places
+        if weights is not None:
+            weights = weights.expand(runs, owners) if len(weights) < runs else weights
+            weights = (weights.repeat_interleave(places, 1) if places > 1 else weights).reshape(
+                stacks
+            )
+        return self.a.reshape(*stacks, self.a.shape[3]), self.g.reshape(*stacks, outputs), weights
 
     def sums(self, weights: Tensor | None, groups: int) -> Tensor:
-        return product(*self._factors(weights, groups)).flatten(2)
+        return outer_sums(*self._factors(weights, groups)).reshape(len(self.g), groups, -1)
 
     def add_to(self, target: Tensor, weights: Tensor | None) -> None:
-        g, a = (factor[:, 0] for factor in self._factors(weights, 1))
-        matrices = target.view(len(a), -1, a.shape[2])
-        if len(a) > 1 and matrices.is_contiguous():
-            matrices.baddbmm_(g, a)
-        else:
-            matrices += product(g, a)
+        outer_sums(*self._factors(weights, 1), target.view(len(self.g), -1, self.a.shape[3]))
 
     def without(self, erased: Tensor) -> Form:
-        a, g = (t.masked_fill(erased[..., None, None], 0) for t in (self.a, self.g))
+        a, g = (t.masked_fill(erased[..., None, None], 0) for t in (whole(self.a), self.g))
         return Outer(a, g)
 
     def gathered(self, owners: int, stretch: slice, groups: int) -> Form:
@@ -256,7 +271,8 @@ def merge(forms: list[Form], owners: int) -> Form:
         return forms[0]
     outers = [form for form in forms if isinstance(form, Outer)]
     if len(outers) == len(forms):
-        return Outer(torch.cat([f.a for f in outers], 2), torch.cat([f.g for f in outers], 2))
+        a, g = torch.cat([whole(f.a) for f in outers], 2), torch.cat([f.g for f in outers], 2)
+        return Outer(a, g)
     lookups = [form for form in forms if isinstance(form, Lookups)]
     if len(lookups) == len(forms):
         index, g = torch.cat([f.index for f in lookups], 2), torch.cat([f.g for f in lookups], 2)

@@ -1,9 +1,6 @@
 """All the private torch API that fedgd uses. The tests of the fast rules fail if it moves."""
 
-import ctypes
 from collections.abc import Callable
-from functools import cache
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -38,16 +35,16 @@ def has_gradient_hooks(parameter: Tensor) -> bool:
     return bool(parameter._backward_hooks)
 
 
+def has_hooks(layer: torch.nn.Module) -> bool:
+    """Of its own, or of all modules."""
+    forward = layer._forward_hooks or layer._forward_pre_hooks
+    backward = layer._backward_hooks or layer._backward_pre_hooks
+    return bool(forward or backward or torch.nn.modules.module._has_any_global_hook())
+
+
 def onednn_product(left: Tensor, right: Tensor) -> Tensor:
     """left @ right for two matrices of float32, by oneDNN in place of the BLAS."""
     # It falls back to a very slow loop for a right side with gaps.
     weight = right.T if right.is_contiguous() else right.T.contiguous()
     result: Tensor = torch.ops.mkldnn._linear_pointwise(left, weight, None, "none", [], "")
     return result
-
-
-@cache
-def openmp() -> Any:
-    """The OpenMP runtime that holds torch's threads, if it has GNU's interface, as on Linux."""
-    library = ctypes.CDLL(torch._C.__file__)  # Names are also sought in what it links to.
-    return library if hasattr(library, "GOMP_parallel") else None

@@ -30,8 +30,8 @@ class Design:
     def __init__(self, model: "Linear", batch: Batch, runs: int) -> None:
         assert batch.norms is not None
         self.x, self.norms, self._loss = batch.x, batch.norms, model.loss
-        groups, self.units, self.rows, width = batch.x.shape
-        self._flat, self._y = batch.x.flatten(1, 2), batch.y.reshape(groups, 1, -1)
+        groups, self.units, self.rows, width = self.x.shape
+        self._flat, self._y = self.x.flatten(1, 2), batch.y.reshape(groups, 1, -1)
         self._count = count = runs * model.outputs // groups
         self._narrow = groups == 1 and count < NARROW
         matrices, self._columns = by_core(self.x.new_empty(groups, count, width), self._flat.mT)

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from fedgd.data.federation import Rows
+from fedgd.gradient.batches import Picks
 from fedgd.gradient.cohorts import ABSENT
 from fedgd.gradient.perturbations import Gaussian
 from fedgd.node.hosted import Clip, Hosted, Piece
@@ -72,7 +73,7 @@ class Block:
         )
         self._noise = Ahead[Tensor](stack.runs * self.model.size)
         rows_used = int(self.estimator.batches.divisors[clients.start : clients.stop].sum())
-        self._batches = Ahead[Selection](stack.runs * rows_used)
+        self._batches = Ahead[list[Chunk]](stack.runs * rows_used)
         """Of rounds that everyone takes part in."""
 
     def answer(self, round: int, w: NDArray[Any], members: Ints | None) -> NDArray[Any]:
@@ -111,8 +112,7 @@ class Block:
         else:
             keys = self._hosted.keys(partial(streams, "dropout"), len(w))
             gradients = partial(self._hosted.gradients, w, on_records, keys)
-            standing = cohort.everyone and self.estimator.batches.full
-            work = self._standing_work if standing else self._work(cohort, round)
+            work = self._work(cohort, round)
             if self._by_message:
                 into = self._summing(total, streams, cohort, clip, noisy)
                 for units, pieces in work:
@@ -180,20 +180,30 @@ class Block:
         deviation = self._tensor(np.atleast_2d(np.sqrt(variance)))
         return Cohort(clients, present, shares, scales, deviation)
 
-    def _select(self, cohort: Cohort, round: int) -> Selection:
-        picks = self.estimator.batches.draw(self._streams(round)("batch"), cohort.clients.ravel())
-        return Selection.of(picks, cohort.present, self._firsts(cohort.clients))
+    def _select(self, cohort: Cohort, rounds: range) -> list[Selection]:
+        stream, clients = self._streams(rounds.start)("batch"), cohort.clients
+        picks = self.estimator.batches.draw(stream, np.tile(clients.ravel(), len(rounds)))
+        firsts, own = self._firsts(clients), (np.split(a, len(rounds)) for a in picks[:2])
+        return [
+            Selection.of(Picks(counts, starts, picks.positions), cohort.present, firsts)
+            for counts, starts in zip(*own, strict=True)
+        ]
 
-    def _work(self, cohort: Cohort, round: int) -> Iterator[Chunk]:
-        select = partial(self._select, cohort)
-        if cohort.everyone:
-            return self._chunks(cohort, self._batches.get(round, partial(map, select)))
-        return self._chunks(cohort, select(round))
+    def _work(self, cohort: Cohort, round: int) -> Iterable[Chunk]:
+        if not cohort.everyone:
+            return self._chunks(cohort, *self._select(cohort, range(round, round + 1)))
+        if self.estimator.batches.full:
+            return self._standing_work
+        return self._batches.get(round, self._everyones_work)
+
+    def _everyones_work(self, rounds: range) -> list[list[Chunk]]:
+        found = (self._chunks(self._everyone, one) for one in self._select(self._everyone, rounds))
+        return [[(units, list(pieces)) for units, pieces in chunks] for chunks in found]
 
     @cached_property
     def _standing_work(self) -> list[Chunk]:
         """Everyone's full batches: the same rows in the same layout, in every round."""
-        found = self._chunks(self._everyone, self._select(self._everyone, round=0))
+        (found,) = self._everyones_work(range(1))
         keep = partial(self._hosted.standing, runs=self.stack.runs)
         return [(units, list(map(keep, pieces))) for units, pieces in found]
 

@@ -182,9 +182,9 @@ class Hosted:
 
     def standing(self, piece: Piece, runs: int) -> Piece:
         """For use in every round, by so many runs."""
-        if not isinstance(self._backend, Linear):
-            return piece
-        return replace(piece, design=Design(self._backend, piece.batch, runs))
+        batch = replace(piece.batch, rows=piece.batch.x)
+        design = Design(self._backend, batch, runs) if isinstance(self._backend, Linear) else None
+        return replace(piece, batch=batch, design=design)
 
     def keys(self, stream: Callable[[], Stream], count: int) -> Ints | None:
         """A key for each of `count` runs, if the model draws anything."""

@@ -5,7 +5,8 @@ import sys
 import pytest
 import torch
 
-from fedgd.models.internals import for_all, has_gradient_hooks, openmp, was_written
+from fedgd.loops import openmp
+from fedgd.models.internals import for_all, has_gradient_hooks, has_hooks, was_written
 
 
 def test_a_function_sees_the_whole_of_nested_vmaps():
@@ -35,3 +36,15 @@ def test_the_openmp_that_is_found_is_torchs_own():
     found = openmp().omp_get_max_threads()
     torch.set_num_threads(before)
     assert found == before + 1
+
+
+@pytest.mark.parametrize(
+    "kind", ["forward_hook", "forward_pre_hook", "full_backward_hook", "full_backward_pre_hook"]
+)
+def test_a_hook_on_a_layer_shows_and_so_does_one_on_all(kind):
+    layer = torch.nn.ReLU()
+    for_all_layers = getattr(torch.nn.modules.module, f"register_module_{kind}")
+    for register in (getattr(layer, f"register_{kind}"), for_all_layers):
+        assert not has_hooks(layer)
+        with register(print):
+            assert has_hooks(layer)

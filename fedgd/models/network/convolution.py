@@ -5,10 +5,10 @@ from collections.abc import Sequence
 import torch.nn.functional as F
 from torch import Tensor
 
-from fedgd.models import loops
+from fedgd import loops
+from fedgd.loops.windows import Window, along
 from fedgd.models.forms import Dense, Form, Outer, Permuted, grams_are_cheaper
 from fedgd.models.network.sites import Forms, Layer, Site, multiply, step
-from fedgd.models.windows import Window, along
 
 
 def convolution(
@@ -40,7 +40,7 @@ def convolution(
         return multiply(patches(images), filters.mT.flatten(2), site, of_patches)
 
     def in_place(images: Tensor, filters: Tensor, site: Site) -> Tensor:
-        from fedgd.models.loops import convolving
+        from fedgd.loops import convolving
 
         given = images.detach().contiguous()
 

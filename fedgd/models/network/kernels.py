@@ -8,8 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fedgd.models import loops
-from fedgd.models.windows import Window, along
+from fedgd import loops
+from fedgd.loops.windows import Window, along
 
 LARGE = 1 << 16
 """For tanh on fewer numbers than this, the detour costs more than it saves."""
@@ -22,7 +22,7 @@ def _pooling(axes: int, input: Tensor, terms: tuple[Any, ...], averaging: bool) 
     """`terms` are the window's size, stride and dilation."""
     if input.ndim != axes + 2 or input.shape[1] < FEW_CHANNELS or input.stride(1) != 1:
         return None  # The result has its channels last, so the input must too.
-    from fedgd.models.loops.pooling import pool
+    from fedgd.loops.pooling import pool
 
     window = Window(*(along(axes, term) for term in terms))
 
@@ -72,7 +72,7 @@ def _avg_pool(
 
 
 def _tanh(input: Tensor) -> Kernel:
-    from fedgd.models.loops.tanh import Tanh
+    from fedgd.loops.tanh import Tanh
 
     return Tanh.apply
 

@@ -13,12 +13,14 @@ from fedgd.models.forms import Lookups
 from fedgd.models.network.convolution import convolution
 from fedgd.models.network.norms import group_norm, layer_norm, rms_norm
 from fedgd.models.network.sites import Layer, Site, multiply, step
+from fedgd.models.picked import Inputs
 
 
 def _linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Layer | None:
-    def apply(x: Tensor, site: Site) -> Tensor:
-        result = multiply(x.reshape(len(x), -1, x.shape[-1]), site.part, site, lambda f: f)
-        return result.view(*x.shape[:-1], -1)
+    def apply(x: Inputs, site: Site) -> Tensor:
+        if len(x.shape) > 3:
+            return apply(x.reshape(len(x), -1, x.shape[-1]), site).view(*x.shape[:-1], -1)
+        return multiply(x, site.part, site, lambda f: f)
 
     return Layer(input, weight, bias, apply) if weight.ndim == 2 else None
 

@@ -15,32 +15,41 @@ from fedgd.data.federation import Facts, Rows
 from fedgd.errors import InputError
 from fedgd.models.base import Batch, Evaluation, Gradients, Model
 from fedgd.models.copies import Parts
+from fedgd.models.dense import worth_reading_in_place
 from fedgd.models.forms import Form, Outer, squares
 from fedgd.models.internals import was_written
 from fedgd.models.network.architectures import describe
+from fedgd.models.network.chain import Chained
 from fedgd.models.network.dropout import seeded
 from fedgd.models.network.gradients import NetworkGradients
 from fedgd.models.network.parameters import Layout
-from fedgd.models.network.passes import Batched, Work
+from fedgd.models.network.passes import Batched
 from fedgd.models.network.state import copied
 from fedgd.models.network.statistics import drop_running_statistics, keep_running_statistics
 from fedgd.models.network.survey import survey
+from fedgd.models.network.uses import Work
+from fedgd.models.picked import Inputs, Picked
 from fedgd.models.vectors import Places, Vectors
 
 SAMPLE_BATCHES, SAMPLE_ROWS = 4, 128
 
 
-def _with_gram(form: Form, batch: Batch) -> Form:
+def _are(a: Inputs, rows: Inputs) -> bool:
+    if isinstance(a, Picked) or isinstance(rows, Picked):
+        return isinstance(a, Picked)
+    same = a.data_ptr() == rows.data_ptr() and a.numel() == rows.numel()
+    return same and a.is_contiguous() and rows.is_contiguous() and not was_written(rows)
+
+
+def _with_gram(form: Form, batch: Batch, rows: Inputs) -> Form:
     """A layer whose inputs are the rows themselves may have their products ready."""
-    x = batch.x
-    if not isinstance(form, Outer) or form.a.data_ptr() != x.data_ptr() or was_written(x):
+    if not isinstance(form, Outer) or not _are(form.a, rows):
         return form
-    if not (form.a.is_contiguous() and x.is_contiguous() and form.a.numel() == x.numel()):
-        return form
-    if batch.gram is not None and not batch.stretches and form.a.shape[:3] == x.shape[:3]:
+    units, length = batch.y.shape[1:]
+    if batch.gram is not None and not batch.stretches and form.a.shape[1:3] == (units, length):
         return replace(form, gram=batch.gram)
-    if batch.norms is not None and form.a.shape[:3] == (len(x), x.shape[1] * x.shape[2], 1):
-        return replace(form, gram=batch.norms.square().view(len(x), -1, 1, 1))
+    if batch.norms is not None and form.a.shape[1:3] == (units * length, 1):
+        return replace(form, gram=batch.norms.square().view(len(batch.y), -1, 1, 1))
     return form
 
 
@@ -68,6 +77,7 @@ class Network(Model):
         self.survey = survey(module, self.layout, loss, facts.shape, self._classes, private)
         self.loss, self.mixes_rows = self.survey.loss, self.survey.mixes_rows
         self.reads_grams = self.survey.reads_rows and not self.survey.changes_input
+        self._in_place = self.reads_grams and isinstance(self.survey.training, Chained)
         self.floats_per_record = self.survey.floats_per_record
         self.takes_stretches = self.survey.factored
         self.method = self.survey.training.describe()
@@ -101,6 +111,14 @@ class Network(Model):
         x = x.expand(len(next(iter(parts.values()))), *x.shape[1:])
         return Work(parts, x.clone() if self.survey.changes_input else x, seeds)
 
+    def _batch_work(self, parts: Parts, batch: Batch, seeds: Tensor | None) -> Work:
+        rows, keys = batch.rows, None if seeds is None else seeds.flatten(1)
+        plain = all(isinstance(part, Tensor) for part in parts.values())
+        if self._in_place and plain and isinstance(rows, Picked) and worth_reading_in_place(rows):
+            index = rows.index.flatten(1).expand(len(next(iter(parts.values()))), -1)
+            return Work(parts, Picked(rows.table, index), keys)
+        return self._work(parts, batch.x.flatten(1, 2), keys)
+
     @contextmanager
     def running(self, seed: int) -> Iterator[None]:
         """Around the user's code: it draws from this seed, and its failures are explained."""
@@ -126,12 +144,11 @@ class Network(Model):
 
     def gradients_at(self, parts: Parts, batch: Batch, seeds: Tensor | None = None) -> Gradients:
         def backward(weights: Tensor, owners: int) -> Vectors:
-            keys = None if seeds is None else seeds.flatten(1)
-            work = self._work(parts, batch.x.flatten(1, 2), keys)
+            work = self._batch_work(parts, batch, seeds)
             y = batch.y.flatten(1).expand_as(weights)
             with self.running(0 if seeds is None else int(seeds[0, 0, 0])):
                 forms = self.survey.training.gradients(work, y, weights, owners)[1]
-            forms = {name: _with_gram(form, batch) for name, form in forms.items()}
+            forms = {name: _with_gram(form, batch, work.rows) for name, form in forms.items()}
             return Vectors(forms, self.layout.slices, weights.new_zeros(len(weights), owners))
 
         runs = len(next(iter(parts.values())))

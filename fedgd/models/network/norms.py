@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fedgd.models import loops
+from fedgd import loops
 from fedgd.models.network.sites import Layer, Site, step
 
 
@@ -68,7 +68,7 @@ def group_norm(
         return _scale_and_shift(normal.reshape(len(x), -1, x.shape[3]), site)
 
     def by_loop(x: Tensor, site: Site) -> Tensor:
-        from fedgd.models.loops.normalising import derivatives, normalise
+        from fedgd.loops.normalising import derivatives, normalise
 
         shift = torch.zeros_like(site.weight) if site.bias is None else site.bias
         given, scale, shift = (t.detach().contiguous() for t in (x, site.weight, shift))

@@ -18,33 +18,17 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.overrides import TorchFunctionMode, redispatch_function
 
-from fedgd.models.copies import Moved, Parts
 from fedgd.models.forms import Dense, Form, merge
 from fedgd.models.internals import for_all
-from fedgd.models.network.dropout import DROPOUTS, masks
+from fedgd.models.network.dropout import DROPOUTS
 from fedgd.models.network.kernels import kernel
 from fedgd.models.network.layers import RULES
 from fedgd.models.network.parameters import Layout
 from fedgd.models.network.recurrent import RECURRENT
-from fedgd.models.network.sites import Forms, Layer, Site
+from fedgd.models.network.uses import Uses, Work
 
 Loss = Callable[[Tensor, Tensor], Tensor]
 """From outputs[records, ...] and targets[records] to each record's loss."""
-
-
-@dataclass(frozen=True)
-class Work:
-    parts: Parts
-    x: Tensor
-    """[runs, records, *shape]"""
-    seeds: Tensor | None = None
-    """[runs, records]: keys each record's dropout masks."""
-
-    def dense(self, name: str) -> Tensor:
-        """[runs, entries]"""
-        part = self.parts[name]
-        assert isinstance(part, Tensor)
-        return part
 
 
 @dataclass(frozen=True)
@@ -104,50 +88,26 @@ class LayerMode(ChannelsLastMode):
 
 
 class _Dispatch(LayerMode):
-    """Hands the calls that have a rule to it, and collects the gradients that they keep."""
+    """Hands the calls that have a rule to it."""
 
-    def __init__(self, route: "Batched", work: Work, owners: int, outer: tuple[int, ...]) -> None:
+    def __init__(self, uses: Uses, ruled: tuple[str, ...], outer: tuple[int, ...]) -> None:
         super().__init__()
-        self.layout, self.work, self.owners, self.outer = route.layout, work, owners, outer
-        self.ruled = route.ruled
-        self.anchor = torch.empty(0, device=work.x.device, requires_grad=True)
-        self.kept: dict[str, list[Form]] = defaultdict(list)
-        self.dropouts = 0
+        self.uses, self.work, self.ruled, self.outer = uses, uses.work, ruled, outer
 
     def call(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if func in RULES:
             layer = RULES[func](*args, **kwargs)
-            if layer is not None and self.layout.name_of(layer.weight) in self.ruled:
-                apply, site = layer.apply, self._site(layer)
+            if layer is not None and self.uses.layout.name_of(layer.weight) in self.ruled:
+                apply, site = layer.apply, self.uses.site(layer)
                 return self._for_all(layer.x, lambda x: apply(x, site))
         elif func in DROPOUTS and self.work.seeds is not None:
-            return self._dropout(DROPOUTS[func], self.work.seeds, *args, **kwargs)
+            return self._dropout(DROPOUTS[func], *args, **kwargs)
         elif faster := kernel(func, args, kwargs, self.work.x.shape[:2].numel()):
             return self._for_all(args[0], faster)
         elif func is F.scaled_dot_product_attention:
             with sdpa_kernel(SDPBackend.MATH):  # vmap would loop over the fused kernels.
                 return func(*args, **kwargs)
         return _plainly(func, args, kwargs)
-
-    def _site(self, layer: Layer) -> Site:
-        names = [self.layout.name_of(p) for p in (layer.weight, layer.bias)]
-        kept = self.kept
-
-        def keep(forms: Forms) -> None:
-            for name, form in zip(names, forms, strict=True):
-                if name is not None and form is not None:
-                    kept[name].append(form)
-
-        assert names[0] is not None
-        weight = self.work.parts[names[0]]
-        if not isinstance(weight, Moved):
-            weight = self.layout.shaped(names[0], weight)
-        bias = layer.bias
-        if names[1] is not None:
-            bias = self.layout.shaped(names[1], self.work.dense(names[1]))
-        elif bias is not None:  # It is frozen.
-            bias = bias.expand(len(self.work.x), *bias.shape)
-        return Site(weight, bias, self.owners, self.anchor, keep)
 
     def _for_all(self, x: Tensor, function: Callable[[Tensor], Tensor]) -> Tensor:
         """Apply a function of [runs, records, ...] to what looks like one record here."""
@@ -162,7 +122,6 @@ class _Dispatch(LayerMode):
     def _dropout(
         self,
         axes: int | None,
-        seeds: Tensor,
         input: Tensor,
         p: float = 0.5,
         training: bool = True,
@@ -172,8 +131,7 @@ class _Dispatch(LayerMode):
             return input
         drawn = tuple(input.shape[:axes])
         shape = drawn + (1,) * (input.ndim - len(drawn))
-        self.dropouts += 1
-        mask = self._for_all(input, lambda x: masks(seeds, self.dropouts, shape, p, x.dtype))
+        mask = self._for_all(input, lambda x: self.uses.mask(shape, p, x.dtype))
         return input.mul_(mask) if inplace else input * mask
 
 
@@ -198,7 +156,7 @@ class Batched(Pass):
                 ways["torch.func for"][f"{name} ({kind})"] = None
         return "; ".join(f"{way} {_listed(list(ways[way]))}" for way in sorted(ways))
 
-    def _forward(self, work: Work, owners: int) -> tuple[Tensor, _Dispatch, dict[str, Tensor]]:
+    def _forward(self, work: Work, owners: int) -> tuple[Tensor, Uses, dict[str, Tensor]]:
         runs, records = work.x.shape[:2]
         copies = {
             name: self.layout.shaped(
@@ -210,7 +168,8 @@ class Batched(Pass):
         # The records of one owner share its copy, which takes a second vmap inside the first.
         nested = copies and owners < records
         outer = (runs * owners, records // owners) if nested else (runs * records,)
-        dispatch = _Dispatch(self, work, owners, outer)
+        uses = Uses(self.layout, work, owners)
+        dispatch = _Dispatch(uses, self.ruled, outer)
 
         def one_record(parameters: dict[str, Tensor], x: Tensor) -> Any:
             with dispatch:
@@ -224,7 +183,7 @@ class Batched(Pass):
             # vmap loops over an operator that it has no rule for, and asks for a bug report.
             warnings.filterwarnings("ignore", "There is a performance drop")
             outputs = torch.vmap(mapped, randomness="different")(copies, x)
-        return outputs.reshape(runs, records, *outputs.shape[len(outer) + 1 :]), dispatch, copies
+        return outputs.reshape(runs, records, *outputs.shape[len(outer) + 1 :]), uses, copies
 
     @torch.no_grad()
     def outputs(self, work: Work) -> Tensor:
@@ -234,11 +193,11 @@ class Batched(Pass):
     def gradients(
         self, work: Work, y: Tensor, weights: Tensor, owners: int
     ) -> tuple[Tensor, dict[str, Form]]:
-        outputs, dispatch, copies = self._forward(work, owners)
+        outputs, uses, copies = self._forward(work, owners)
         losses = self.loss(outputs.flatten(0, 1), y.flatten()).view(y.shape)
-        leaves = [dispatch.anchor, *copies.values()]
+        leaves = [uses.anchor, *copies.values()]
         found = torch.autograd.grad(losses, leaves, weights, allow_unused=True)
-        forms = {name: merge(uses, owners) for name, uses in dispatch.kept.items()}
+        forms = {name: merge(kept, owners) for name, kept in uses.kept.items()}
         for name, gradient in zip(copies, found[1:], strict=True):
             if gradient is not None:
                 forms[name] = Dense(gradient.reshape(len(y), owners, -1))

@@ -2,15 +2,17 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor
 
 from fedgd.models.copies import Moved
+from fedgd.models.dense import affine
 from fedgd.models.forms import Dense, Form, Outer
-from fedgd.models.products import product
+from fedgd.models.picked import Inputs, whole
 
+Values = TypeVar("Values", bound=Inputs)
 Forms = tuple[Form, Form | None]
 """The gradients of a layer's weight and of its bias."""
 
@@ -32,9 +34,9 @@ class Site:
         assert isinstance(self.part, Tensor)
         return self.part
 
-    def by_owner(self, values: Tensor) -> Tensor:
+    def by_owner(self, values: Values) -> Values:
         """[runs, owners, places, last axis]"""
-        return values.reshape(len(values), self.owners, -1, values.shape[-1])
+        return cast(Values, values.reshape(len(values), self.owners, -1, values.shape[-1]))
 
     def summed(self, values: Tensor) -> Form:
         places = self.by_owner(values)
@@ -46,7 +48,8 @@ class Layer:
     x: Tensor
     weight: Tensor
     bias: Tensor | None
-    apply: Callable[[Tensor, Site], Tensor]
+    apply: Callable[[Any, Site], Tensor]
+    """Of a tensor. A linear layer takes `Picked` rows too."""
 
 
 class _Step(torch.autograd.Function):
@@ -65,7 +68,7 @@ class _Step(torch.autograd.Function):
 
 
 def step(
-    x: Tensor,
+    x: Inputs,
     site: Site,
     forward: Callable[[], Tensor],
     backward: Callable[[Tensor, bool], Tensor | None],
@@ -74,22 +77,21 @@ def step(
     return result
 
 
-def _times(x: Tensor, matrix: Tensor | Moved) -> Tensor:
-    return matrix.after(x) if isinstance(matrix, Moved) else product(x, matrix)
+def _affine(x: Inputs, matrix: Tensor | Moved, bias: Tensor | None = None) -> Tensor:
+    if isinstance(matrix, Tensor):
+        return affine(x, matrix, bias)
+    result = matrix.after(whole(x)).contiguous()
+    return result if bias is None else result.add_(bias[:, None])
 
 
-def multiply(x: Tensor, matrix: Tensor | Moved, site: Site, wrap: Callable[[Form], Form]) -> Tensor:
+def multiply(x: Inputs, matrix: Tensor | Moved, site: Site, wrap: Callable[[Form], Form]) -> Tensor:
     """x[runs, places, inputs] times matrix[runs, outputs, inputs], plus the bias."""
-    a = x.detach()
-
-    def forward() -> Tensor:
-        result = _times(a, matrix.mT).contiguous()
-        return result if site.bias is None else result.add_(site.bias[:, None])
+    a = x.detach() if isinstance(x, Tensor) else x
 
     def backward(g: Tensor, further: bool) -> Tensor | None:
         g = g.contiguous()
-        weight = wrap(Outer(site.by_owner(a), site.by_owner(g)))
-        site.keep((weight, None if site.bias is None else site.summed(g)))
-        return _times(g, matrix) if further else None
+        bias = None if site.bias is None else site.summed(g)
+        site.keep((wrap(Outer(site.by_owner(a), site.by_owner(g), bias=bias)), bias))
+        return _affine(g, matrix) if further else None
 
-    return step(x, site, forward, backward)
+    return step(x, site, lambda: _affine(a, matrix.mT, site.bias), backward)

@@ -13,18 +13,20 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from fedgd import loops
 from fedgd.errors import InputError
-from fedgd.models import loops
 from fedgd.models.forms import grams_are_cheaper
 from fedgd.models.internals import was_written
 from fedgd.models.network.architectures import describe
+from fedgd.models.network.chain import Chained
 from fedgd.models.network.dropout import WithoutDropout
 from fedgd.models.network.layers import RULES
 from fedgd.models.network.losses import RecordLoss, usual_loss
 from fedgd.models.network.parameters import Layout
-from fedgd.models.network.passes import Batched, LayerMode, Looped, Pass, Work
+from fedgd.models.network.passes import Batched, LayerMode, Looped, Pass
 from fedgd.models.network.state import copied
 from fedgd.models.network.statistics import refuse_mixing
+from fedgd.models.network.uses import Work
 from fedgd.models.vectors import Vectors
 
 _ROWS = 4
@@ -204,7 +206,7 @@ def _close(got: Tensor, want: Tensor, tolerance: float) -> bool:
 
 def _total(route: Pass, work: Work, y: Tensor, owners: int) -> Tensor:
     weights = torch.ones_like(y, dtype=work.dense(next(iter(work.parts))).dtype)
-    forms = route.gradients(replace(work, x=work.x.clone()), y, weights, owners)[1]
+    forms = route.gradients(replace(work, rows=work.x.clone()), y, weights, owners)[1]
     return Vectors(forms, route.layout.slices, weights.new_zeros(1, owners)).sums(None, 1)
 
 
@@ -261,7 +263,7 @@ def _refuse_strangers(module: nn.Module, layout: Layout, w: Tensor, x: Tensor) -
 
 def _one_row_fails(route: Pass, work: Work, y: Tensor) -> str:
     try:
-        _total(route, replace(work, x=work.x[:, :1]), y[:, :1], 1)
+        _total(route, replace(work, rows=work.x[:, :1]), y[:, :1], 1)
     except Exception as error:
         return describe(error)
     return ""
@@ -327,11 +329,18 @@ def survey(
 
     fallback, ruled = partial(Batched, layout=layout, loss=loss, ruled=()), census.ruled()
     matrices = tuple(name for name in ruled if name not in census.not_matrices)
-    batched = [] if mixes_rows else [partial(fallback, ruled=ruled, matrices=matrices), fallback]
+    fast = partial(Batched, layout=layout, loss=loss, ruled=ruled, matrices=matrices)
+    batched = [] if mixes_rows else [fast, fallback]
     reason = "the model mixes a batch's rows" if mixes_rows else "torch.func cannot batch the model"
     looped = partial(Looped, layout=layout, loss=loss, reason=reason, least_rows=1 + bool(alone))
     on_images = [partial(looped, channels_last=True)] if census.patches else []
     routes = first_right(*batched, *on_images) or [looped(module), looped(frozen)]
+    if routes[0] == fast(module):
+
+        def chained(module: nn.Module) -> Chained:
+            return Chained(module, layout, loss, ruled, matrices, row=x[:1])
+
+        routes = (chained(module).trace() and first_right(chained)) or routes
     ruled = routes[0].ruled if isinstance(routes[0], Batched) else ()
     factored = set(ruled) - (census.tables & census.not_tables)
     dense = layout.size - sum(layout.shapes[name].numel() for name in factored)

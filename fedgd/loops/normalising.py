@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from fedgd.models.loops.lanes import WIDTH, after, every, load, store
-from fedgd.models.loops.threads import helper, run, share
+from fedgd.loops.lanes import WIDTH, after, every, load, store
+from fedgd.loops.threads import helper, run, share
 
 # Longer sums would lose their last terms to rounding.
 STRETCH = 256

@@ -6,8 +6,8 @@ import torch
 from numpy.polynomial import Polynomial
 from torch import Tensor
 
-from fedgd.models.loops.lanes import WIDTH, every, load, store, where
-from fedgd.models.loops.threads import helper, run, share
+from fedgd.loops.lanes import WIDTH, every, load, store, where
+from fedgd.loops.threads import helper, run, share
 
 FLAT = 9.1
 """From here on, tanh rounds to 1."""

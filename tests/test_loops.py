@@ -8,15 +8,15 @@ import torch.nn.functional as F
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from fedgd.models import loops
-from fedgd.models.windows import Window
+from fedgd import loops
+from fedgd.loops.windows import Window
 
 if not loops.can_take(torch.empty(0)):
     pytest.skip("torch's threads are not OpenMP's here", allow_module_level=True)
 
-from fedgd.models.loops import convolving, normalising, threads
-from fedgd.models.loops.pooling import pool
-from fedgd.models.loops.tanh import Tanh
+from fedgd.loops import convolving, normalising, threads
+from fedgd.loops.pooling import pool
+from fedgd.loops.tanh import Tanh
 
 quick = settings(max_examples=60, derandomize=True, deadline=None, database=None)
 widths = st.sampled_from([1, 3, 8, 16, 17, 40])
@@ -51,9 +51,13 @@ def test_a_convolution_and_its_derivatives(shapes, stacks, count, channels, outp
     x = whole(stacks, count, *space, channels).requires_grad_()
     w = whole(stacks, *window.size, channels, outputs, seed=1).requires_grad_()
     bias, plain = whole(stacks, outputs, seed=2), [F.conv1d, F.conv2d, F.conv3d][len(space) - 1]
+
+    def filters(values):
+        return values.movedim((-1, -2), (0, 1)).clone(memory_format=torch.contiguous_format)
+
     want = torch.stack(
         [
-            plain(xs.movedim(-1, 1), ws.movedim((-1, -2), (0, 1)), b, window.stride, 0, window[2])
+            plain(xs.movedim(-1, 1), filters(ws), b, window.stride, 0, window[2])
             for xs, ws, b in zip(x.double(), w.double(), bias.double(), strict=True)
         ]
     )

@@ -8,7 +8,7 @@ as a bare pointer, so nothing checks its indices.
 import ctypes
 import struct
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -19,10 +19,11 @@ from llvmlite import binding
 from numba import types
 from torch import Tensor
 
-from fedgd.models.internals import openmp
+from fedgd.loops import openmp
 
 _KINDS = {
     torch.float32: types.CPointer(types.float32),
+    torch.float64: types.CPointer(types.float64),
     torch.int64: types.CPointer(types.int64),
     int: types.int64,
     bool: types.int64,
@@ -30,7 +31,7 @@ _KINDS = {
 }
 _SOURCES = zlib.crc32(b"".join(map(Path.read_bytes, sorted(Path(__file__).parent.glob("*.py")))))
 """Part of a loop's name in Numba's cache, which notices changes to the loop's own file only."""
-_OPTIONS: dict[str, Any] = {"error_model": "numpy"}
+_OPTIONS: dict[str, Any] = {"error_model": "numpy", "fastmath": {"contract"}}
 
 helper: Callable[[Callable[..., Any]], Any] = numba.njit(forceinline=True, **_OPTIONS)
 """Marks a function that loops call."""
@@ -50,26 +51,24 @@ def share(count: int) -> range:
     return range(count * _thread() // _threads(), count * (_thread() + 1) // _threads())
 
 
-def _leaves(values: tuple[Any, ...]) -> Iterator[Any]:
-    for value in values:
-        if isinstance(value, tuple):
-            yield from _leaves(value)
+def _flatten(job: tuple[Any, ...], kinds: list[Any], numbers: list[Any]) -> None:
+    for value in job:
+        if (kind := type(value)) in _KINDS:
+            kinds.append(kind)
+            numbers.append(value)
+        elif isinstance(value, tuple):
+            _flatten(value, kinds, numbers)
         else:
-            yield value
-
-
-def _kind(leaf: Any) -> Any:
-    if not isinstance(leaf, Tensor):
-        return type(leaf)
-    assert leaf.is_cpu
-    assert leaf.is_contiguous()
-    return leaf.dtype
+            assert value.is_cpu
+            assert value.is_contiguous()
+            kinds.append(value.dtype)
+            numbers.append(value.data_ptr())
 
 
 def _type(value: Any) -> Any:
     if isinstance(value, tuple):
         return types.BaseTuple.from_types([_type(part) for part in value], type(value))
-    return _KINDS[_kind(value)]
+    return _KINDS[value.dtype if isinstance(value, Tensor) else type(value)]
 
 
 def _compile(loop: Callable[[Any], None], job: tuple[Any, ...]) -> Any:
@@ -86,11 +85,11 @@ _compiled: dict[object, Any] = {}
 
 def run(loop: Callable[[Any], None], job: tuple[Any, ...]) -> None:
     """Every thread calls `loop([job])`."""
-    leaves = list(_leaves(job))
-    kinds = tuple(map(_kind, leaves))
-    if (loop, kinds) not in _compiled:
+    kinds: list[Any] = []
+    numbers: list[Any] = []
+    _flatten(job, kinds, numbers)
+    if (found := _compiled.get(key := (loop, *kinds))) is None:
         layout = struct.Struct("".join("d" if kind is float else "q" for kind in kinds))
-        _compiled[loop, kinds] = _compile(loop, job), layout
-    function, layout = _compiled[loop, kinds]
-    packed = layout.pack(*(v.data_ptr() if isinstance(v, Tensor) else v for v in leaves))
-    openmp().GOMP_parallel(ctypes.c_void_p(function.address), packed, torch.get_num_threads(), 0)
+        function = _compile(loop, job)
+        found = _compiled[key] = ctypes.c_void_p(function.address), layout, function
+    openmp().GOMP_parallel(found[0], found[1].pack(*numbers), torch.get_num_threads(), 0)

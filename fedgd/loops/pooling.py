@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from fedgd.models.loops.lanes import WIDTH, after, every, load, store, where
-from fedgd.models.loops.threads import helper, run, share
-from fedgd.models.windows import Window
+from fedgd.loops.lanes import WIDTH, after, every, load, store, where
+from fedgd.loops.threads import helper, run, share
+from fedgd.loops.windows import Window
 
 
 class Pooling(NamedTuple):

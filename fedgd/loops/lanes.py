@@ -80,10 +80,13 @@ def _access(builder: Any, args: Any, whole: Callable[..., Any], part: Callable[.
             part(address, builder.icmp_signed("<", lanes, limit))
 
 
-def _masked(builder: Any, verb: str, result: Any, *args: Any) -> Any:
+def _call(builder: Any, name: str, result: Any, *args: Any) -> Any:
     kind = ir.FunctionType(result, [arg.type for arg in args])
-    name = f"llvm.masked.{verb}.v{WIDTH}f32.p0"
     return builder.call(cgutils.get_or_insert_function(builder.module, kind, name), args)
+
+
+def _masked(builder: Any, verb: str, result: Any, *args: Any) -> Any:
+    return _call(builder, f"llvm.masked.{verb}.v{WIDTH}f32.p0", result, *args)
 
 
 @intrinsic
@@ -137,3 +140,30 @@ def scratch(_: Any, like: Any, size: Any) -> Any:
 def after(_: Any, array: Any, index: Any) -> Any:
     """`array[index:]`, for a pointer."""
     return array(array, types.intp), lambda _, builder, __, args: builder.gep(args[0], args[1:])
+
+
+@intrinsic
+def fetch(_: Any, array: Any, index: Any) -> Any:
+    """Start moving `array[index]` into the second cache. Any address is harmless."""
+
+    def emit(_: Any, builder: Any, __: Any, args: Any) -> None:
+        at = builder.gep(args[0], args[1:])
+        _call(builder, "llvm.prefetch.p0", ir.VoidType(), at, _INDEX(0), _INDEX(2), _INDEX(1))
+
+    return types.none(_POINTER, types.intp), emit
+
+
+@intrinsic
+def bits(_: Any, flags: Any) -> Any:
+    """The flags as a number, with the first lane's as its lowest bit."""
+
+    def emit(_: Any, builder: Any, __: Any, args: Any) -> Any:
+        return builder.zext(builder.bitcast(args[0], ir.IntType(WIDTH)), ir.IntType(64))
+
+    return types.int64(_FLAGS), emit
+
+
+@intrinsic
+def lowest(_: Any, number: Any) -> Any:
+    """The place of its lowest bit that is set. It must have one."""
+    return types.int64(types.int64), lambda _, b, __, args: b.cttz(args[0], ir.IntType(1)(1))

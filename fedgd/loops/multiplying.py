@@ -1,0 +1,237 @@
+"""The one matrix product. Its left side lies at offsets from tables, so it is never written out.
+
+That side has a long axis, of each stack's records and their places, and a short one.
+"""
+
+import itertools
+import math
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from fedgd.loops import MAY_SKIP_ZEROS
+from fedgd.loops.blocks import AHEAD, PANEL, PANELS, ROWS, TERMS, Block, by_tiles, put
+from fedgd.loops.lanes import WIDTH, after, every, load, scratch, store
+from fedgd.loops.skipping import by_lines, worth_skipping
+from fedgd.loops.threads import helper, run, share
+
+ROWS_OF_A_TASK = 8 * ROWS
+_ROWS_KNOWN, _TERMS_KNOWN, _ALL_PANELS = ROWS + AHEAD, TERMS + 2 * AHEAD, PANELS * PANEL
+_NOTHING = torch.empty(0, dtype=torch.float32, device="cpu")
+
+
+class Axis(NamedTuple):
+    """Entry i lies at table[i % length] + step · (i // length)."""
+
+    table: Tensor
+    length: int
+    step: int
+
+
+class Operand(NamedTuple):
+    """Stacks of matrices in `values`. A stack's long axis has so many records of so many places."""
+
+    values: Tensor
+    long: Axis
+    short: Axis
+    stacks: int
+    records: int
+    places: int = 1
+    scattered: bool = False
+    """Whether the long axis jumps about in memory. The short one then lies in one stretch."""
+
+
+class Product(NamedTuple):
+    """c[row, column] = start[column] + Σ a[row, term] · b[term, column], for each stack."""
+
+    a: Operand
+    b: Tensor
+    """[stacks, terms, columns]"""
+    c: Tensor
+    c_rows: Axis
+    pieces: Tensor
+    """[stretches, 3]: of each stretch of columns, where it lies in b and in c, and its length."""
+    stretches: int
+    columns: int
+    parts: int
+    """How many tasks share a stack's records."""
+    skipping: bool
+    start: Tensor = _NOTHING
+    """[stacks, columns]. If `summed`, it is [stacks, parts, columns] and gets b's sums instead."""
+    started: bool = False
+    weights: Tensor = _NOTHING
+    """[stacks, terms]: they multiply b."""
+    weighted: bool = False
+    turned: bool = False
+    """Whether b is [stacks, columns, terms]."""
+    summed: bool = False
+    """Whether a's long axis is the terms, and not the rows. Each part then has its own c."""
+    overlapping: bool = False
+    """Whether a record's rows of c may meet. They then add up, from zero."""
+
+
+@helper
+def _offsets(axis: Any, first: int, end: int, into: Any, room: int) -> None:
+    """Of the entries from `first` on. The first stands for any from `end` on."""
+    repeat, within = divmod(first, axis.length)
+    for i in range(min(room, end - first)):
+        into[i] = axis.table[within] + repeat * axis.step
+        within += 1
+        if within == axis.length:
+            repeat, within = repeat + 1, 0
+    for i in range(end - first, room):
+        into[i] = into[0]
+
+
+@helper
+def _pack(p: Any, first: int, count: int, column: int, width: int, panel: Any) -> Any:
+    """Copy so many of b's terms into the panel, and give their sum. `first` counts all stacks'."""
+    total = every(0)
+    if p.turned:
+        stack, term = divmod(first, p.a.short.length)
+        for k in range(count if width < WIDTH else 0):
+            store(panel, k * WIDTH, WIDTH, total)
+        for j in range(width):
+            b = after(p.b, (stack * p.columns + column + j) * p.a.short.length + term)
+            for k in range(count):
+                panel[k * WIDTH + j] = b[k]
+        return total
+    for k in range(count):
+        values = load(p.b, (first + k) * p.columns + column, width)
+        if p.weighted:
+            values = values * every(p.weights[first + k])
+        store(panel, k * WIDTH, WIDTH, values)
+        total += values
+    return total
+
+
+def _multiply(jobs: Any) -> None:
+    p, a = jobs[0], jobs[0].a
+    a_rows, c_rows = scratch(p.pieces, _ROWS_KNOWN), scratch(p.pieces, ROWS)
+    terms, panels = scratch(p.pieces, _TERMS_KNOWN), scratch(p.b, _ALL_PANELS)
+    for task in share(a.stacks * p.parts):
+        stack, part = divmod(task, p.parts)
+        first = stack * a.records + a.records * part // p.parts
+        last = stack * a.records + a.records * (part + 1) // p.parts
+        for i in range(first * p.c_rows.step, last * p.c_rows.step if p.overlapping else 0):
+            p.c[i] = 0
+        long, short = (a.long, first * a.places, last * a.places), (a.short, 0, a.short.length)
+        (row_axis, top, bottom), (term_axis, left, right) = (
+            (short, long) if p.summed else (long, short)
+        )
+        c = after(p.c, task * p.c_rows.step if p.summed else 0)
+        start = after(p.start, (task if p.summed else stack) * p.columns)
+        for piece in range(0, p.stretches, PANELS):
+            pieces, many = after(p.pieces, 3 * piece), min(PANELS, p.stretches - piece)
+            for term in range(left, right, TERMS):
+                depth, adding = min(TERMS, right - term), p.overlapping or term > left
+                _offsets(term_axis, term, right, terms, _TERMS_KNOWN)
+                for j in range(many):
+                    column, width = pieces[3 * j], pieces[3 * j + 2]
+                    in_b = term if p.summed else stack * right + term
+                    sums = _pack(p, in_b, depth, column, width, after(panels, j * PANEL))
+                    if p.summed:
+                        put(start, column, width, sums, adding)
+                for row in range(top, bottom, ROWS):
+                    height = min(ROWS, bottom - row)
+                    _offsets(row_axis, row, bottom, a_rows, height + AHEAD)
+                    _offsets(p.c_rows, row, bottom, c_rows, height)
+                    starting = p.started and not adding
+                    block = Block(
+                        a.values, a_rows, height, terms, depth, panels, pieces, many,
+                        c, c_rows, start, starting, adding, p.summed, a.scattered,
+                    )  # fmt: skip
+                    if p.skipping and worth_skipping(block):
+                        by_lines(block)
+                    else:
+                        by_tiles(block)
+
+
+@lru_cache(256)
+def evenly(length: int, gap: int = 1) -> Axis:
+    return Axis(torch.arange(length) * gap, length, length * gap)
+
+
+@lru_cache(256)
+def _pieces(columns: Tensor) -> tuple[Tensor, int, int]:
+    """From each column's offset in c to stretches of adjacent ones that fit the lanes."""
+    offsets, found = columns.tolist(), []
+    for _, adjacent in itertools.groupby(range(len(offsets)), lambda i: offsets[i] - i):
+        stretch = list(adjacent)
+        found += [(i, offsets[i], min(WIDTH, stretch[-1] + 1 - i)) for i in stretch[::WIDTH]]
+    return torch.tensor(found), len(found), len(offsets)
+
+
+def _parts(a: Operand, wanted: int = 1) -> int:
+    """Enough for the cores to finish together."""
+    cores = torch.get_num_threads()
+    even = cores // math.gcd(a.stacks, cores) if a.stacks * wanted < 16 * cores else 1
+    return min(a.records, -(-wanted // even) * even)
+
+
+def times(
+    a: Operand, b: Tensor, start: Tensor | None = None, into: Operand | None = None
+) -> Tensor:
+    """start[stacks, columns] + a @ b[stacks, a's short axis, columns], as [stacks, rows, columns].
+
+    If the result goes `into` an operand, entries that meet there add up.
+    """
+    stacks, terms, columns = b.shape
+    assert (stacks, terms) == (a.stacks, a.short.length)
+    assert start is None or (start.shape == (stacks, columns) and into is None)
+    rows, turned = a.records * a.places, not b.is_contiguous()
+    if into is None:
+        c, c_rows, c_columns = (
+            b.new_empty(stacks, rows, columns),
+            evenly(1, columns),
+            evenly(columns),
+        )
+    else:
+        assert (into.stacks, into.records, into.places) == (stacks, a.records, a.places)
+        assert into.short.length == columns
+        c, c_rows, c_columns = into.values, into.long, into.short
+    job = Product(
+        a,
+        b.mT.contiguous() if turned else b,
+        c,
+        c_rows,
+        *_pieces(c_columns.table),
+        parts=_parts(a, -(-rows // ROWS_OF_A_TASK)),
+        skipping=MAY_SKIP_ZEROS.get(),
+        start=_NOTHING if start is None else start.contiguous(),
+        started=start is not None,
+        turned=turned,
+        overlapping=into is not None,
+    )
+    run(_multiply, job)
+    return c
+
+
+def summed(a: Operand, g: Tensor, weights: Tensor | None = None) -> tuple[Tensor, Tensor]:
+    """aᵀg as [stacks, parts, a's short axis, columns], and g's sums as [stacks, parts, columns].
+
+    The parts are still to be added up. `weights` multiply the rows of g[stacks, rows, columns].
+    """
+    stacks, rows, columns = g.shape
+    assert (stacks, rows) == (a.stacks, a.records * a.places)
+    assert weights is None or weights.numel() == stacks * rows
+    # Each part has a result of its own, so there are a few for each core and no more.
+    parts = min(-(-4 * torch.get_num_threads() // stacks), _parts(a))
+    c = g.new_empty(stacks, parts, a.short.length, columns)
+    job = Product(
+        a,
+        g,
+        c,
+        evenly(a.short.length, columns),
+        *_pieces(evenly(columns).table),
+        parts=parts,
+        skipping=MAY_SKIP_ZEROS.get(),
+        start=g.new_empty(stacks, parts, columns),
+        weights=_NOTHING if weights is None else weights.contiguous(),
+        weighted=weights is not None,
+        summed=True,
+    )
+    run(_multiply, job)
+    return c, job.start

@@ -1,0 +1,69 @@
+"""A dense layer's two products: by the compiled loop where that is faster, or by the libraries."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fedgd import loops
+from fedgd.models.picked import Inputs, Picked, whole
+from fedgd.models.products import product
+
+# The loop's tiles are made for AVX2. With wider registers the libraries are ahead.
+LOOP_KEEPS_UP = torch.backends.cpu.get_cpu_capability() == "AVX2"
+NUMBERS = 1 << 18
+"""With fewer on both sides of a layer, the loop would not earn back Numba's start."""
+ROWS_FOR_A_CORE = 128
+"""Each core lays out the whole matrix for itself, which so many rows pay for."""
+LONG_ROW = 64
+"""Shorter rows are gathered about as fast as they are read."""
+
+
+def _suits_the_loop(like: Tensor, stacks: int, rows: int, width: int) -> bool:
+    enough = rows * min(stacks, cores := torch.get_num_threads()) >= ROWS_FOR_A_CORE * cores
+    return LOOP_KEEPS_UP and enough and stacks * rows * width >= NUMBERS and loops.can_take(like)
+
+
+def worth_reading_in_place(rows: Inputs) -> bool:
+    """Or else they are to be gathered, once. The products here take any that are left `Picked`."""
+    if isinstance(rows, Tensor) or rows.shape[-1] < LONG_ROW or not rows.table.is_contiguous():
+        return False
+    return _suits_the_loop(rows.table, len(rows), rows.shape[1:-1].numel(), rows.shape[-1])
+
+
+def _operand(x: Inputs, outputs: int) -> Any:
+    """x for the loop, or None."""
+    stacks, rows, width = x.shape
+    if isinstance(x, Tensor) and not _suits_the_loop(x, stacks, rows, max(width, outputs)):
+        return None
+    from fedgd.loops.multiplying import Axis, Operand, evenly
+
+    if isinstance(x, Picked):
+        starts = Axis(x.index.reshape(-1) * width, stacks * rows, 0)
+        return Operand(x.table, starts, evenly(width), stacks, rows, scattered=True)
+    return Operand(x.contiguous(), evenly(1, width), evenly(width), stacks, rows)
+
+
+def affine(x: Inputs, matrix: Tensor, bias: Tensor | None = None) -> Tensor:
+    """x[stacks, rows, inputs] @ matrix[stacks, inputs, outputs] + bias[stacks, outputs]"""
+    if operand := _operand(x, matrix.shape[2]):
+        from fedgd.loops.multiplying import times
+
+        return times(operand, matrix, bias)
+    result = product(whole(x), matrix).contiguous()
+    return result if bias is None else result.add_(bias[:, None])
+
+
+def outer_sums(a: Inputs, g: Tensor, weights: Tensor | None, onto: Tensor | None = None) -> Tensor:
+    """gᵀa as [stacks, outputs, inputs], or added `onto` that. Rows weigh weights[stacks, rows]."""
+    if operand := _operand(a, g.shape[2]):
+        from fedgd.loops.multiplying import summed
+        from fedgd.loops.turning import turned
+
+        return turned(summed(operand, g.contiguous(), weights)[0], onto)
+    left, right = (g if weights is None else g * weights[..., None]).mT, whole(a)
+    if onto is None:
+        return product(left, right)
+    if len(onto) > 1 and onto.is_contiguous():
+        return onto.baddbmm_(left, right)
+    return onto.add_(product(left, right))
