@@ -1,13 +1,12 @@
-"""A module that is only a chain of dense layers and activations needs no vmap, and no copy of rows.
+"""A module that is only a chain of layers needs no vmap, and a dense one no copy of its rows.
 
 Its `forward` is followed on one made-up row. If each call takes the result of the one before, and
 none hands a value to Python, then every record takes those same calls.
 """
 
 import contextlib
-from collections.abc import Callable
 from dataclasses import dataclass, field
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -16,56 +15,36 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from fedgd.models.internals import has_hooks
-from fedgd.models.network.kernels import kernel
 from fedgd.models.network.layers import RULES
+from fedgd.models.network.links import Dropout, Link, Plain, Ruled
+from fedgd.models.network.parameters import Layout
 from fedgd.models.network.passes import Batched
 from fedgd.models.network.uses import Uses, Work
-from fedgd.models.picked import Inputs, whole
+from fedgd.models.picked import whole
 
 
-def _named(names: str) -> set[Any]:
-    found = (getattr(home, name, None) for name in names.split() for home in (torch, F, Tensor))
-    return set(found) - {None}
+def _named(names: str, homes: tuple[Any, ...] = (torch, F, Tensor)) -> set[Any]:
+    return {getattr(home, name) for name in names.split() for home in homes if hasattr(home, name)}
 
 
 _QUESTIONS = _named("size dim numel __len__") | {
     getattr(Tensor, name).__get__ for name in ("shape", "ndim", "dtype", "device")
 }
 _RESHAPES = _named("view reshape flatten unflatten squeeze unsqueeze contiguous float to")
-_ELEMENTWISE = _named(
-    "relu relu_ relu6 leaky_relu elu selu celu gelu silu mish softplus hardtanh hardswish "
-    "tanh tanh_ sigmoid sigmoid_ add sub mul div neg"
+_RISING = _named("relu relu_ tanh tanh_ sigmoid sigmoid_")
+"""These never fall, and are flat wherever two numbers give the same result."""
+_ELEMENTWISE = _RISING | _named(
+    "relu6 leaky_relu elu selu celu gelu silu mish softplus hardtanh hardswish add sub mul div neg"
 )
-_NORMS = {F.layer_norm, F.rms_norm}
 _SOFTMAXES = _named("softmax log_softmax")
-
-Link = Callable[[Inputs, Uses], Tensor]
-"""From x[runs, records, entries] to the next."""
-
-
-class _NoChain(Exception):
-    pass
-
-
-def _plainly(func: Any, args: Any, kwargs: dict[str, Any], x: Inputs, _: Uses) -> Tensor:
-    args = whole(x), *args
-    faster = kernel(func, args, kwargs)
-    result: Tensor = faster(args[0]) if faster else func(*args, **kwargs)
-    return result
-
-
-def _dropout(kwargs: dict[str, Any], x: Inputs, uses: Uses) -> Tensor:
-    x = whole(x)
-    if uses.work.seeds is None:
-        return F.dropout(x, **kwargs)
-    mask = uses.mask(tuple(x.shape[2:]), kwargs["p"], x.dtype)
-    return x.mul_(mask) if kwargs["inplace"] else x * mask
+_MAX_POOLS = {getattr(F, f"max_pool{axes}d"): axes for axes in (1, 2, 3)}
+_POOLS = _MAX_POOLS | {getattr(F, f"avg_pool{axes}d"): axes for axes in (1, 2, 3)}
 
 
 class _Tracer(TorchFunctionMode):
-    def __init__(self, route: Batched, row: Tensor) -> None:
+    def __init__(self, layout: Layout, row: Tensor) -> None:
         super().__init__()
-        self.route, self.latest = route, row
+        self.layout, self.latest = layout, row
         self.links: list[Link] = []
         self.broken = False
 
@@ -73,52 +52,49 @@ class _Tracer(TorchFunctionMode):
         kwargs = kwargs or {}
         result = func(*args, **kwargs)
         if func not in _QUESTIONS and not self.broken:
-            try:
-                self._follow(func, args, kwargs, result)
-            except _NoChain:
-                self.broken = True
+            goes_on = args and args[0] is self.latest and torch.is_grad_enabled()
+            self.broken = not (goes_on and self._follow(func, args, kwargs, result))
             self.latest = result
         return result
 
-    def _follow(self, func: Any, args: Any, kwargs: dict[str, Any], result: Any) -> None:
-        x, rest = self.latest, args[1:]
-        if not (args and args[0] is x and isinstance(result, Tensor) and torch.is_grad_enabled()):
-            raise _NoChain
-        if (result.dtype, result.device) != (x.dtype, x.device):
-            raise _NoChain
+    def _follow(self, func: Any, args: Any, kwargs: dict[str, Any], result: Any) -> bool:
+        """Add the call's link, if it needs one. False if it can be none."""
+        x, rest = args[0], args[1:]
+        if not isinstance(result, Tensor) or (result.dtype, result.device) != (x.dtype, x.device):
+            return False
         tensors = [value for value in (*rest, *kwargs.values()) if isinstance(value, Tensor)]
-        vector = x.shape[-1:] == (x.numel(),)
-        if func is F.linear or func in _NORMS:
-            if not vector or (func in _NORMS and len(rest[0]) > 1):
-                raise _NoChain
-            self.links.append(self._layer(func, args, kwargs, tensors))
-        elif tensors:
-            raise _NoChain
-        elif func in _ELEMENTWISE:
-            self._add(partial(_plainly, func, rest, kwargs), in_place=result is x)
+        if func in RULES:
+            own = all(isinstance(tensor, nn.Parameter) for tensor in tensors)
+            return own and self._layer(func, args, kwargs, tensors)
+        if tensors:
+            return False
+        if func in _ELEMENTWISE:
+            if result is x and not self.links:  # It would write into the block's own rows.
+                self.links.append(Plain(torch.clone))
+            self.links.append(Plain(func, rest, kwargs))
         elif func is F.dropout:
-            if kwargs["training"] and kwargs["p"]:
-                self._add(partial(_dropout, kwargs), kwargs["inplace"])
-        elif func in _SOFTMAXES and vector and kwargs.get("dim", *rest[:1]) in (-1, x.ndim - 1):
-            self.links.append(partial(_plainly, func, (-1,), {}))
-        elif func not in _RESHAPES:
-            raise _NoChain
+            self.links += [Dropout(kwargs["p"])] if kwargs["training"] and kwargs["p"] else []
+        elif func in _SOFTMAXES and x.ndim and kwargs.get("dim", *rest[:1]) in (-1, x.ndim - 1):
+            self.links.append(Plain(func, (-1,), shape=x.shape[-1:]))
+        elif x.ndim - 2 == _POOLS.get(func):
+            # Taking the maxima first gives the same, and leaves the activation fewer numbers.
+            last = self.links[-1] if self.links and func in _MAX_POOLS else None
+            sooner = isinstance(last, Plain) and last.func in _RISING
+            self.links.insert(len(self.links) - sooner, Plain(func, rest, kwargs, x.shape[1:]))
+        else:
+            return func in _RESHAPES
+        return True
 
-    def _add(self, link: Link, in_place: bool) -> None:
-        if in_place and not self.links:  # The rows may be the block's own.
-            self.links.append(partial(_plainly, torch.clone, (), {}))
-        self.links.append(link)
-
-    def _layer(self, func: Any, args: Any, kwargs: dict[str, Any], tensors: list[Tensor]) -> Link:
-        if not all(isinstance(tensor, nn.Parameter) for tensor in tensors):
-            raise _NoChain
-        layer = RULES[func](*args, **kwargs)
-        if layer is not None and self.route.layout.name_of(layer.weight):
-            given = (lambda x: x) if func is F.linear else whole
-            return lambda x, uses: layer.apply(given(x), uses.site(layer))
-        if any(tensor.requires_grad for tensor in tensors) or (func is F.linear and not layer):
-            raise _NoChain
-        return partial(_plainly, func, args[1:], kwargs)
+    def _layer(self, func: Any, args: Any, kwargs: dict[str, Any], tensors: list[Tensor]) -> bool:
+        x, layer = args[0], RULES[func](*args, **kwargs)
+        flat = func is F.linear and x.shape[-1] == x.numel()
+        if layer is not None and self.layout.name_of(layer.weight):
+            self.links.append(Ruled(layer, x.shape[-1:] if flat else x.shape, in_place=flat))
+        elif layer is not None and flat and not any(tensor.requires_grad for tensor in tensors):
+            self.links.append(Plain(func, args[1:], kwargs, x.shape[-1:]))
+        else:
+            return False
+        return True
 
 
 @dataclass(frozen=True)
@@ -150,7 +126,7 @@ class Chained(Batched):
     def trace(self) -> Chain | None:
         if self._broken or len(self.ruled) < len(self.layout.slices):
             return None
-        tracer = _Tracer(self, self.row.clone())
+        tracer = _Tracer(self.layout, self.row.clone())
         with contextlib.suppress(Exception):  # Which vmap will meet again, if it is real.
             with tracer:
                 result = self.layout.call(self.module, {}, tracer.latest)
@@ -168,7 +144,6 @@ class Chained(Batched):
         if chain is None:
             return super()._forward(work, owners)
         uses, x = Uses(self.layout, work, owners), work.rows
-        x = x.flatten(2) if isinstance(x, Tensor) else x
         for link in chain.links:
             x = link(x, uses)
-        return whole(x).view(*x.shape[:2], *chain.outputs), uses, {}
+        return whole(x).reshape(*x.shape[:2], *chain.outputs), uses, {}
