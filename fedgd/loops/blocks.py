@@ -7,7 +7,7 @@ from fedgd.loops.threads import helper
 
 # A tile of 6 rows of lanes fills AVX2's registers. Two tiles' terms and one panel fit the first
 # cache, and all the panels a fifth of the second.
-TILE, ROWS, TERMS, PANELS = 6, 192, 192, 8
+TILE, ROWS, TERMS, PANELS = 6, 192, 160, 8
 PAIR, PANEL = 2 * TILE, TERMS * WIDTH
 AHEAD = 64
 """So many more offsets than the block's own may be read. They are valid, and of no other use."""
@@ -113,6 +113,8 @@ def by_tiles(b: Any) -> None:
                 if b.scattered:
                     _fetch_next(b, own, half * b.many + j, 2 * b.many)
                 c, width = after(b.c, b.pieces[3 * j + 1]), b.pieces[3 * j + 2]
+                for i in range(TILE):
+                    fetch(c, b.c_rows[min(row + i, b.height - 1)])
                 totals = _tile(a, tile, terms, b.depth, after(b.panels, j * PANEL), beginning(b, j))
                 if row + TILE <= b.height and width == WIDTH:  # Compiled without the checks.
                     _put_tile(c, after(b.c_rows, row), TILE, WIDTH, totals, b.adding)

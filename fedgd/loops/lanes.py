@@ -167,3 +167,26 @@ def bits(_: Any, flags: Any) -> Any:
 def lowest(_: Any, number: Any) -> Any:
     """The place of its lowest bit that is set. It must have one."""
     return types.int64(types.int64), lambda _, b, __, args: b.cttz(args[0], ir.IntType(1)(1))
+
+
+@intrinsic
+def transpose(_: Any, square: Any) -> Any:
+    """In place, as many rows of lanes as there are lanes."""
+
+    def emit(context: Any, builder: Any, _: Any, args: Any) -> None:
+        kind = context.get_value_type(_FLOATS)
+        first = builder.bitcast(args[0], kind.as_pointer())
+        places = [builder.gep(first, [_INDEX(i)]) for i in range(WIDTH)]
+        rows = [builder.load(at, align=4, typ=kind) for at in places]
+        for bit in (8, 4, 2, 1):  # Each pass swaps one bit of the row's index and the lane's.
+            low = [j ^ bit | WIDTH if j & bit else j for j in range(WIDTH)]
+            high = [j | WIDTH if j & bit else j ^ bit for j in range(WIDTH)]
+            masks = [ir.VectorType(_INDEX, WIDTH)(mask) for mask in (low, high)]
+            rows = [
+                builder.shuffle_vector(rows[i & ~bit], rows[i | bit], masks[bool(i & bit)])
+                for i in range(WIDTH)
+            ]
+        for row, at in zip(rows, places, strict=True):
+            builder.store(row, at, align=4)
+
+    return types.none(_POINTER), emit

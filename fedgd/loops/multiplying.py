@@ -13,7 +13,7 @@ from torch import Tensor
 
 from fedgd.loops import MAY_SKIP_ZEROS
 from fedgd.loops.blocks import AHEAD, PANEL, PANELS, ROWS, TERMS, Block, by_tiles, put
-from fedgd.loops.lanes import WIDTH, after, every, load, scratch, store
+from fedgd.loops.lanes import WIDTH, after, every, load, scratch, store, transpose
 from fedgd.loops.skipping import by_lines, worth_skipping
 from fedgd.loops.threads import helper, run, share
 
@@ -91,12 +91,13 @@ def _pack(p: Any, first: int, count: int, column: int, width: int, panel: Any) -
     total = every(0)
     if p.turned:
         stack, term = divmod(first, p.a.short.length)
-        for k in range(count if width < WIDTH else 0):
-            store(panel, k * WIDTH, WIDTH, total)
-        for j in range(width):
-            b = after(p.b, (stack * p.columns + column + j) * p.a.short.length + term)
-            for k in range(count):
-                panel[k * WIDTH + j] = b[k]
+        b = after(p.b, (stack * p.columns + column) * p.a.short.length + term)
+        for k in range(0, count, WIDTH):
+            square = after(panel, k * WIDTH)
+            for j in range(WIDTH):  # Lanes past the width repeat the last, and are not stored.
+                at = min(j, width - 1) * p.a.short.length + k
+                store(square, j * WIDTH, WIDTH, load(b, at, count - k))
+            transpose(square)
         return total
     for k in range(count):
         values = load(p.b, (first + k) * p.columns + column, width)

@@ -4,11 +4,11 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from fedgd.loops.lanes import WIDTH, after, load, scratch, store
+from fedgd.loops.blocks import put
+from fedgd.loops.lanes import WIDTH, after, load, scratch, store, transpose
 from fedgd.loops.threads import run, share
 
-BAND = 32
-ROOM = BAND * WIDTH
+SQUARE = WIDTH * WIDTH
 
 
 class Job(NamedTuple):
@@ -24,23 +24,23 @@ class Job(NamedTuple):
 
 
 def _turn(jobs: Any) -> None:
-    p, square = jobs[0], scratch(jobs[0].given, ROOM)
+    p, square = jobs[0], scratch(jobs[0].given, SQUARE)
     bands, size = -(-p.columns // WIDTH), p.rows * p.columns
     for task in share(p.stacks * bands):
         stack, left = task // bands, task % bands * WIDTH
         width = min(WIDTH, p.columns - left)
-        for top in range(0, p.rows, BAND):
-            height = min(BAND, p.rows - top)
+        for top in range(0, p.rows, WIDTH):
+            height = min(WIDTH, p.rows - top)
             given = after(p.given, stack * p.parts * size + top * p.columns + left)
             for i in range(height):
                 total = load(given, i * p.columns, width)
                 for part in range(1, p.parts):
                     total += load(given, part * size + i * p.columns, width)
                 store(square, i * WIDTH, WIDTH, total)
+            transpose(square)
             for j in range(width):
-                line = after(p.result, stack * p.step + (left + j) * p.rows + top)
-                for i in range(height):
-                    line[i] = line[i] + square[i * WIDTH + j] if p.adding else square[i * WIDTH + j]
+                at = stack * p.step + (left + j) * p.rows + top
+                put(p.result, at, height, load(square, j * WIDTH, WIDTH), p.adding)
 
 
 def turned(parts: Tensor, onto: Tensor | None) -> Tensor:
