@@ -26,7 +26,8 @@ def _over_x(shifted: float) -> float:
 
 def _fitted(degree: int) -> tuple[float, ...]:
     fit = Chebyshev.interpolate(np.vectorize(_over_x), degree, [LOWEST - MIDDLE, 1 - MIDDLE])
-    return tuple(map(float, fit.convert(kind=Polynomial).coef[::-1]))
+    powers = fit.convert(kind=Polynomial).coef  # Without the highest, if they are zero.
+    return tuple(np.pad(powers, (0, degree + 1 - len(powers)))[::-1].tolist())
 
 
 COEFFICIENTS = _fitted(19)
