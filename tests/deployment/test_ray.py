@@ -76,6 +76,14 @@ def test_a_cluster_of_two_nodes_gives_the_simulations_weights(tmp_path):
     np.testing.assert_allclose(weights(tmp_path / "ray"), weights(local), rtol=1e-10)
 
 
+@pytest.mark.parametrize("model", ["mlp", "cnn"])
+def test_a_network_on_ray_gives_the_simulations_weights(tmp_path, model):
+    scenario = EXACT | {"seed": 0, "data": {"source": "digits"}, "model": {"name": model}}
+    run_on_ray(tmp_path, scenario)
+    local = fedgd.run(scenario, out=tmp_path / "local").folder
+    np.testing.assert_allclose(weights(tmp_path / "ray"), weights(local), atol=1e-5)
+
+
 def test_blocks_on_ray_add_as_much_noise_as_one_block(tmp_path):
     noisy = EXACT | {
         "rounds": 100,

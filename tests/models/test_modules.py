@@ -1,5 +1,6 @@
 """Modules as users write them: the right gradients by the fastest way, or a clear refusal."""
 
+import cloudpickle
 import numpy as np
 import pytest
 import torch
@@ -160,6 +161,13 @@ def test_gradients_match_plain_autograd(name, dtype, monkeypatch):
     assert (MIXED in model.method) == (way == MIXED)
     assert_matches_autograd(model, module, shape, tokens=3 if shape == TEXT else None)
     model.module(model.start())
+
+
+@pytest.mark.parametrize("name", ["mlp", "cnn on small images", "PReLU", "frozen bias"])
+def test_a_model_that_was_sent_to_another_process_gives_the_same(name):
+    build, shape, _ = MODULES[name]
+    model, module = network(build, shape)
+    assert_matches_autograd(cloudpickle.loads(cloudpickle.dumps(model)), module, shape)
 
 
 @pytest.mark.parametrize("name", ["mlp", "cnn on small images", "PReLU", "branch on the data"])

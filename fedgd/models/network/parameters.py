@@ -21,11 +21,12 @@ class Layout:
             self.slices[name] = slice(self.size, self.size + parameter.numel())
             self.size += parameter.numel()
         self._sizes = [p.numel() for p in trained.values()]
-        self._names = {id(p): name for name, p in trained.items()}
+        self._names: dict[Tensor | None, str] = {p: name for name, p in trained.items()}
+        """By the parameter itself: its id would not last the way to a Ray actor."""
         # Each place once: left to find shared parameters itself, functional_call does not
         # restore those of a layer that appears twice.
         self._places = {
-            place: self._names[id(p)]
+            place: self._names[p]
             for prefix, layer in module.named_modules()
             for place, p in layer.named_parameters(prefix, recurse=False, remove_duplicate=False)
             if p.requires_grad
@@ -39,8 +40,8 @@ class Layout:
                 return cast(Tensor, functional_call(module, values | shared, x, tie_weights=False))
             return cast(Tensor, module(x))
 
-    def name_of(self, parameter: object) -> str | None:
-        return self._names.get(id(parameter))
+    def name_of(self, parameter: Tensor | None) -> str | None:
+        return self._names.get(parameter)
 
     def cut(self, w: Tensor) -> dict[str, Tensor]:
         """Views of `w[..., size]`, each as [..., entries]."""
