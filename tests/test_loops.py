@@ -1,12 +1,15 @@
 """The compiled loops against torch. Small whole numbers make float32 exact."""
 
+import contextlib
 import math
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from scipy.special import erfinv
 
 from fedgd import loops
 from fedgd.loops.windows import Window
@@ -15,8 +18,11 @@ if not loops.can_take(torch.empty(0)):
     pytest.skip("torch's threads are not OpenMP's here", allow_module_level=True)
 
 from fedgd.loops import convolving, normalising, threads
+from fedgd.loops.gaussian import invert
 from fedgd.loops.pooling import pool
 from fedgd.loops.tanh import Tanh
+from fedgd.models import dense
+from fedgd.models.picked import Picked
 
 quick = settings(max_examples=60, derandomize=True, deadline=None, database=None)
 widths = st.sampled_from([1, 3, 8, 16, 17, 40])
@@ -32,6 +38,15 @@ def cores(request):
 
 def whole(*shape, seed=0):
     return torch.randint(-2, 3, shape, generator=torch.Generator().manual_seed(seed)).float()
+
+
+def thinned(values, share):
+    """With only this share of its entries left."""
+    return values * (torch.rand(values.shape, generator=torch.Generator().manual_seed(9)) < share)
+
+
+def zeros_skipped(skipping):
+    return loops.skipping_zeros() if skipping else contextlib.nullcontext()
 
 
 @st.composite
@@ -70,6 +85,79 @@ def test_a_convolution_and_its_derivatives(shapes, stacks, count, channels, outp
     assert torch.equal(of_filters, of_w.flatten(1, -2))
     assert torch.equal(of_bias, g.sum((1, 2)))
     assert torch.equal(convolving.images_gradient(x.shape, window, matrix.mT.contiguous(), g), of_x)
+
+
+@pytest.mark.parametrize(("channels", "outputs"), [(16, 64), (32, 70), (80, 128), (5, 64)])
+def test_skipping_zeros_changes_no_convolution(channels, outputs):
+    window, x = Window((3, 2), (1, 2), (1, 1)), thinned(whole(2, 5, 9, 12, channels), 0.2)
+    filters, g = whole(2, 6 * channels, outputs, seed=1), thinned(whole(2, 5, 42, outputs), 0.2)
+
+    def results():
+        yield convolving.convolve(x, window, filters, filters[:, 0])
+        yield from convolving.parameters_gradients(window, x, g)
+        yield convolving.images_gradient(x.shape, window, filters.mT.contiguous(), g)
+
+    with loops.skipping_zeros():
+        got = list(results())
+    assert all(map(torch.equal, got, results()))
+
+
+sides = st.sampled_from([1, 5, 16, 17, 64, 65, 130, 161, 200, 400])
+
+
+@settings(quick, max_examples=150)
+@given(
+    st.integers(1, 3), sides, sides, sides, st.sampled_from([0, 0.1, 0.5, 1]), st.integers(0, 31)
+)
+def test_a_dense_layers_products(stacks, rows, inputs, outputs, share, ways):
+    picked, skipping, turned, biased, adding = (bool(ways >> bit & 1) for bit in range(5))
+    table, index = thinned(whole(50, inputs), share), whole(stacks, rows).long() * 12 + 24
+    index = (index + torch.arange(rows)) % 50
+    x, g = table[index], whole(stacks, rows, outputs, seed=1)
+    matrix, weights = whole(stacks, outputs, inputs, seed=2).mT, whole(stacks, rows, seed=3)
+    bias, room = whole(stacks, outputs, seed=4), whole(stacks, outputs * inputs + 2, seed=5)
+    want = room.clone()
+    want[:, 1:-1] += (sums := (g * weights[..., None] if biased else g).mT @ x).flatten(1)
+    given = Picked(table, index) if picked else x
+    with zeros_skipped(skipping), pytest.MonkeyPatch.context() as patch:
+        patch.setattr(dense, "_suits_the_loop", lambda *_: True)
+        patch.setattr(dense, "product", None)
+        got = dense.affine(
+            given, matrix if turned else matrix.contiguous(), bias if biased else None
+        )
+        onto = room[:, 1:-1].view(stacks, outputs, inputs) if adding else None
+        found = dense.outer_sums(given, g, weights if biased else None, onto)
+    assert torch.equal(got, x @ matrix + biased * bias[:, None])
+    assert torch.equal(room, want) if adding else torch.equal(found, sums)
+
+
+@pytest.mark.parametrize("skipping", [False, True])
+def test_zeros_are_skipped_only_where_that_was_allowed(skipping):
+    """Zero times infinity shows whether a term was taken."""
+    table, matrix = thinned(whole(300, 128), 0.1), whole(1, 128, 64)
+    table[:, 7], table[9], matrix[0, 7] = 0, 0, math.inf
+    rows, g = Picked(table, torch.arange(300)[None]), whole(1, 300, 64)
+    g[0, 9] = math.inf
+    with zeros_skipped(skipping):
+        for result in (dense.affine(rows, matrix), dense.outer_sums(rows, g, None)):
+            assert (result.isfinite() == skipping).all()
+
+
+@pytest.mark.parametrize("skipping", [False, True])
+def test_a_row_that_is_not_finite_shows_in_its_own_result_alone(skipping):
+    table = thinned(whole(40, 100), 0.1)
+    table[3, 99], table[20, 0] = math.nan, math.inf
+    with zeros_skipped(skipping):
+        result = dense.affine(Picked(table, torch.arange(40)[None]), whole(1, 100, 70))[0]
+    assert result.isfinite().logical_not().all(1).nonzero().flatten().tolist() == [3, 20]
+    assert result.isfinite().all(1).sum() == 38
+
+
+def test_the_gaussian_is_scipys_from_the_middle_to_the_last_number():
+    far = 1 - 2 ** -np.linspace(1, 51, 20_001)
+    x = np.concatenate([np.linspace(-1, 1, 200_002)[1:-1], far, -far, 1 - far])
+    got = invert(torch.tensor(x)).numpy()
+    np.testing.assert_allclose(got, math.sqrt(2) * erfinv(x), rtol=1e-14)
 
 
 @quick

@@ -29,6 +29,12 @@ def test_two_short_draws_equal_one_long_draw():
     np.testing.assert_allclose(joined, stream("x").normal(11).numpy(), rtol=1e-14)
 
 
+def test_a_draw_for_the_compiled_loop_equals_shorter_ones():
+    pieces = stream("x")
+    joined = np.concatenate([pieces.normal(25_000).numpy() for _ in range(4)])
+    np.testing.assert_allclose(stream("x").normal(100_000).numpy(), joined, rtol=1e-14)
+
+
 def test_a_long_draw_never_repeats_a_block():
     pieces = stream("x")
     words = stream("x").words(50_001)

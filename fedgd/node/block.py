@@ -181,7 +181,7 @@ class Block:
         return Cohort(clients, present, shares, scales, deviation)
 
     def _select(self, cohort: Cohort, rounds: range) -> list[Selection]:
-        stream, clients = self._streams(rounds.start)("batch"), cohort.clients
+        stream, clients = self._streams(rounds.start)("batch", len(rounds)), cohort.clients
         picks = self.estimator.batches.draw(stream, np.tile(clients.ravel(), len(rounds)))
         firsts, own = self._firsts(clients), (np.split(a, len(rounds)) for a in picks[:2])
         return [

@@ -9,13 +9,16 @@ import torch.nn.functional as F
 from torch import nn
 from zoo import Custom
 
+from fedgd import loops
 from fedgd.gradient.cohorts import ABSENT
+from fedgd.models import dense
 from fedgd.models.copies import Moved
+from fedgd.models.picked import Picked
 from fedgd.node.block import Block
 from fedgd.randomness import Randomness
 from fedgd.rounds.stack import Stack
 from fedgd.scenario.files import load_scenario
-from fedgd.simulation import prepare
+from fedgd.simulation import local_grid, prepare
 
 SIZES, FEATURES, RUNS = (3, 17, 1, 8, 8, 5), 40, 3
 MEMBERS = np.array([[1, 2, 5, ABSENT], [4, 0, 3, 1], [ABSENT, 2, ABSENT, ABSENT]])
@@ -122,6 +125,53 @@ def test_the_answer_is_the_loops(model, way):
         everyone = np.tile(np.arange(len(SIZES)), (RUNS, 1))
         assert_close(each.answer(1, w, None), each.answer(1, w, everyone))
         assert not each.answer(1, w, np.full((RUNS, 1), ABSENT)).any()
+
+
+@pytest.fixture
+def in_place(monkeypatch):
+    """Sends every product to the compiled loop, and lists the rows that it reads in place."""
+    if not loops.can_take(torch.empty(0)):
+        pytest.skip("torch's threads are not OpenMP's here")
+    seen, operand = [], dense._operand
+
+    def watched(x, outputs):
+        seen.extend([x] if isinstance(x, Picked) else [])
+        return operand(x, outputs)
+
+    monkeypatch.setattr(dense, "_suits_the_loop", lambda like, *_: loops.can_take(like))
+    monkeypatch.setattr(dense, "LONG_ROW", 0)
+    monkeypatch.setattr(dense, "_operand", watched)
+    monkeypatch.setattr("fedgd.node.hosted.Hosted.cheaper_in_place", lambda *_: False)
+    with loops.skipping_zeros():
+        yield seen
+
+
+@pytest.mark.parametrize("way", [way for way in WAYS if "opacus" not in way])
+@pytest.mark.parametrize("repeats", [1, RUNS])
+@pytest.mark.parametrize("joined", [False, True])
+def test_rows_read_in_place_give_the_loops_answer(way, repeats, joined, in_place):
+    block = block_of(scenario(model=MODELS["mlp"], repeats=repeats, **WAYS[way]))
+    block.model.flops_per_call *= not joined
+    w, members = points(block), MEMBERS[:repeats]
+    assert_close(block.answer(1, w, members), looped(block, w, members))
+    assert in_place or way.startswith("fed")
+
+
+@pytest.mark.parametrize("privacy", [RECORD, CLIENT])
+def test_rows_read_in_place_that_are_not_finite_are_erased(privacy, in_place):
+    plan, federation = prepare(scenario(model=MODELS["mlp"], privacy=privacy, repeats=1))
+    federation.train.x[SIZES[0] : sum(SIZES[:2]), 5] = np.nan
+    block = Block(Stack([plan]), federation.train, range(len(SIZES)), Randomness(0))
+    w = points(block)
+    assert_close(block.answer(1, w, np.array([[0, 1, 3]])), looped(block, w, np.array([[0, 3]])))
+    assert in_place
+
+
+def test_a_simulation_may_skip_zeros_and_nothing_else_does():
+    plan, federation = prepare(scenario())
+    with local_grid(federation, Stack([plan])):
+        assert loops.MAY_SKIP_ZEROS.get()
+    assert not loops.MAY_SKIP_ZEROS.get()
 
 
 @pytest.mark.parametrize("repeats", [1, RUNS, 64])
