@@ -65,6 +65,7 @@ VARIANTS = {
     "unclipped": lambda: {"privacy": None, "noise.scale": 0.02},
     "observed": lambda: {"observe_every": None, "rounds": 100},
     "unobserved": lambda: {"rounds": 100},
+    "dense": lambda: dealt([6000] * 10),
     "equal": lambda: dealt([60] * 200) | {"rounds": 15},
     "skewed": lambda: dealt(skewed_sizes()) | {"rounds": 15},
     "10000": lambda: population(10_000),
@@ -164,6 +165,7 @@ def main():
     if options.measure:
         return measure(*options.measure)
     parts = {w: {"fedgd": ours(w)} | peers(w, options) for w in WORKLOADS}
+    parts["W3"]["fedgd, rows without zeros"] = ours("W3", "dense")
     parts["W5"]["fedgd, unclipped"] = ours("W5", "unclipped")
     for w in WORKLOADS:
         parts[f"observer {w}"] = {name: ours(w, name) for name in ("unobserved", "observed")}
