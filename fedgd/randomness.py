@@ -53,16 +53,17 @@ class Ahead(Generic[Draw]):
     """
 
     def __init__(self, size: int) -> None:
-        self._count = max(1, min(_ROUNDS_AHEAD, _NUMBERS_AHEAD // max(size, 1)))
+        self.count = max(1, min(_ROUNDS_AHEAD, _NUMBERS_AHEAD // max(size, 1)))
+        """Of the rounds that are drawn together."""
         self._made: dict[int, Draw] = {}
 
     def get(self, round: int, draw: Callable[[range], Iterable[Draw]]) -> Draw:
         """`draw` must always be the same. Kept here, it would tie its owner into a cycle."""
         if round not in self._made:
-            first = round - round % self._count
-            rounds = range(first, first + self._count)
+            first = round - round % self.count
+            rounds = range(first, first + self.count)
             self._made = dict(zip(rounds, draw(rounds), strict=True))
-        return self._made[round] if self._count > 1 else self._made.pop(round)
+        return self._made[round] if self.count > 1 else self._made.pop(round)
 
 
 class Stream:

@@ -17,7 +17,7 @@ from fedgd.loops.windows import Window
 if not loops.can_take(torch.empty(0)):
     pytest.skip("torch's threads are not OpenMP's here", allow_module_level=True)
 
-from fedgd.loops import convolving, normalising, threads
+from fedgd.loops import convolving, multiplying, normalising, threads, turning
 from fedgd.loops.gaussian import invert
 from fedgd.loops.pooling import pool
 from fedgd.loops.tanh import Tanh
@@ -121,12 +121,14 @@ def test_a_dense_layers_products(stacks, rows, inputs, outputs, share, ways):
     given = Picked(table, index) if picked else x
     with zeros_skipped(skipping), pytest.MonkeyPatch.context() as patch:
         patch.setattr(dense, "_suits_the_loop", lambda *_: True)
-        patch.setattr(dense, "product", None)
         got = dense.affine(
             given, matrix if turned else matrix.contiguous(), bias if biased else None
         )
+        operand = dense._operand(given, outputs)
         onto = room[:, 1:-1].view(stacks, outputs, inputs) if adding else None
         found = dense.outer_sums(given, g, weights if biased else None, onto)
+        both = turning.turned(multiplying.summed(operand, g, weights)[0], None)
+    assert torch.equal(both, (g * weights[..., None]).mT @ x)
     assert torch.equal(got, x @ matrix + biased * bias[:, None])
     assert torch.equal(room, want) if adding else torch.equal(found, sums)
 
@@ -151,6 +153,11 @@ def test_a_row_that_is_not_finite_shows_in_its_own_result_alone(skipping):
         result = dense.affine(Picked(table, torch.arange(40)[None]), whole(1, 100, 70))[0]
     assert result.isfinite().logical_not().all(1).nonzero().flatten().tolist() == [3, 20]
     assert result.isfinite().all(1).sum() == 38
+
+
+def test_a_layer_without_inputs_gives_its_bias():
+    result = dense.affine(torch.empty(1, 2000, 0), torch.empty(1, 0, 300), torch.ones(1, 300))
+    assert torch.equal(result, torch.ones(1, 2000, 300))
 
 
 def test_the_gaussian_is_scipys_from_the_middle_to_the_last_number():

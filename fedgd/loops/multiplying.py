@@ -181,6 +181,7 @@ def times(
     """
     stacks, terms, columns = b.shape
     assert (stacks, terms) == (a.stacks, a.short.length)
+    assert terms
     assert start is None or (start.shape == (stacks, columns) and into is None)
     rows, turned = a.records * a.places, not b.is_contiguous()
     if into is None:
@@ -217,8 +218,9 @@ def summed(a: Operand, g: Tensor, weights: Tensor | None = None) -> tuple[Tensor
     """
     stacks, rows, columns = g.shape
     assert (stacks, rows) == (a.stacks, a.records * a.places)
+    assert rows
     assert weights is None or weights.numel() == stacks * rows
-    # Each part has a result of its own, so there are a few for each core and no more.
+    # Each part has a whole result of its own, so there are a few for each core and no more.
     parts = min(-(-4 * torch.get_num_threads() // stacks), _parts(a))
     c = g.new_empty(stacks, parts, a.short.length, columns)
     job = Product(

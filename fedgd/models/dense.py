@@ -25,7 +25,7 @@ def _suits_the_loop(like: Tensor, stacks: int, rows: int, width: int) -> bool:
 
 
 def worth_reading_in_place(rows: Inputs) -> bool:
-    """Or else they are to be gathered, once. The products here take any that are left `Picked`."""
+    """Or else they are to be gathered, once."""
     if isinstance(rows, Tensor) or rows.shape[-1] < LONG_ROW or not rows.table.is_contiguous():
         return False
     return _suits_the_loop(rows.table, len(rows), rows.shape[1:-1].numel(), rows.shape[-1])
@@ -34,6 +34,8 @@ def worth_reading_in_place(rows: Inputs) -> bool:
 def _operand(x: Inputs, outputs: int) -> Any:
     """x for the loop, or None."""
     stacks, rows, width = x.shape
+    if not rows * width * outputs:
+        return None
     if isinstance(x, Tensor) and not _suits_the_loop(x, stacks, rows, max(width, outputs)):
         return None
     from fedgd.loops.multiplying import Axis, Operand, evenly
@@ -56,7 +58,11 @@ def affine(x: Inputs, matrix: Tensor, bias: Tensor | None = None) -> Tensor:
 
 def outer_sums(a: Inputs, g: Tensor, weights: Tensor | None, onto: Tensor | None = None) -> Tensor:
     """gᵀa as [stacks, outputs, inputs], or added `onto` that. Rows weigh weights[stacks, rows]."""
-    if operand := _operand(a, g.shape[2]):
+    (stacks, rows, inputs), outputs = a.shape, g.shape[2]
+    # Cores that share a stack each sum into a matrix of their own. Those may not outgrow the rows.
+    copies = -(-torch.get_num_threads() // stacks)
+    fits = copies == 1 or copies * inputs * outputs <= rows * (inputs + outputs)
+    if fits and (operand := _operand(a, outputs)):
         from fedgd.loops.multiplying import summed
         from fedgd.loops.turning import turned
 

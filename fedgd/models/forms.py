@@ -141,7 +141,7 @@ class Outer(Form):
         runs, owners, places, outputs = self.g.shape
         stacks = runs * groups, owners // groups * places
         if weights is not None:
-            weights = weights.expand(runs, owners) if len(weights) < runs else weights
+            weights = weights.expand(runs, owners)
             weights = (weights.repeat_interleave(places, 1) if places > 1 else weights).reshape(
                 stacks
             )

@@ -26,9 +26,13 @@ def for_all(x: Tensor, sizes: tuple[int, ...], function: Callable[[Tensor], Tens
     return result
 
 
+def writes(x: Tensor) -> int:
+    """How often anything has written into x or a view of it, even the same values."""
+    return x._version
+
+
 def was_written(x: Tensor) -> bool:
-    """Whether anything has written into x or a view of it, even the values that it already had."""
-    return x._version > 0
+    return writes(x) > 0
 
 
 def has_gradient_hooks(parameter: Tensor) -> bool:

@@ -183,18 +183,19 @@ class Block:
     def _select(self, cohort: Cohort, rounds: range) -> list[Selection]:
         stream, clients = self._streams(rounds.start)("batch", len(rounds)), cohort.clients
         picks = self.estimator.batches.draw(stream, np.tile(clients.ravel(), len(rounds)))
-        firsts, own = self._firsts(clients), (np.split(a, len(rounds)) for a in picks[:2])
+        firsts = self._firsts(clients)
+        own = (np.split(a, len(rounds)) for a in (picks.counts, picks.starts))
         return [
             Selection.of(Picks(counts, starts, picks.positions), cohort.present, firsts)
             for counts, starts in zip(*own, strict=True)
         ]
 
     def _work(self, cohort: Cohort, round: int) -> Iterable[Chunk]:
-        if not cohort.everyone:
-            return self._chunks(cohort, *self._select(cohort, range(round, round + 1)))
-        if self.estimator.batches.full:
+        if cohort.everyone and self.estimator.batches.full:
             return self._standing_work
-        return self._batches.get(round, self._everyones_work)
+        if cohort.everyone and self._batches.count > 1:
+            return self._batches.get(round, self._everyones_work)
+        return self._chunks(cohort, *self._select(cohort, range(round, round + 1)))
 
     def _everyones_work(self, rounds: range) -> list[list[Chunk]]:
         found = (self._chunks(self._everyone, one) for one in self._select(self._everyone, rounds))

@@ -61,6 +61,7 @@ CHAINS = {
     "relu, then maxima": image(nn.GroupNorm(2, 4), nn.ReLU(True), nn.MaxPool2d(2)),
     "sigmoid, then padded maxima": image(nn.Sigmoid(), nn.MaxPool2d(3, 2, 1), nn.MaxPool2d(2)),
     "gelu, which falls, then maxima": image(nn.GELU(), nn.MaxPool2d(2)),
+    "in place after the maxima": image(nn.ReLU(), nn.MaxPool2d(2), nn.LeakyReLU(0.3, True)),
     "relu, then means": image(nn.ReLU(), nn.AvgPool2d(2)),
     "relu, then maxima along a row": image(nn.ReLU(), nn.Flatten(2), nn.MaxPool1d(4)),
 }
@@ -98,6 +99,23 @@ def test_a_forward_that_changes_its_mind_is_followed():
         chosen[0] = activation
         assert_matches_autograd(model, module, ROW)
         assert bool(model.survey.training.trace()) == is_chain
+
+
+@pytest.mark.filterwarnings("ignore:Converting a tensor")
+def test_a_loss_may_read_what_a_hook_put_aside():
+    seen = {}
+
+    def loss(outputs, targets):
+        return F.cross_entropy(outputs, targets) + 1e-3 * seen["hidden"].abs().mean()
+
+    model, module = network(lambda: hooked(lambda _, __, h: seen.update(hidden=h)), ROW, loss)
+    assert_matches_autograd(model, module, ROW, loss)
+
+
+def test_a_write_by_torchscript_is_not_left_out():
+    floor = torch.jit.CompilationUnit("def floor(x): return x.clamp_(min=-0.5)\n").floor
+    model, module = network(dense(lambda m, x: m.out(m.a(floor(x * 1)))), ROW)
+    assert_matches_autograd(model, module, ROW)
 
 
 def test_a_write_that_the_survey_did_not_see_leaves_the_rows_alone():

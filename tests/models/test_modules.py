@@ -124,6 +124,15 @@ MODULES = {
         ROW,
         MIXED,
     ),
+    "one bias for all outputs": (
+        lambda: Custom(
+            lambda m, x: F.linear(x, m.a.weight, m.shift),
+            a=nn.Linear(4, 3, bias=False),
+            shift=nn.Parameter(torch.ones(1), requires_grad=False),
+        ),
+        ROW,
+        MIXED,
+    ),
     "PReLU": (lambda: head(nn.Linear(4, 6), nn.PReLU(), shape=ROW), ROW, MIXED),
     "grouped convolution": (lambda: head(nn.Conv2d(2, 4, 3, groups=2), shape=IMAGE), IMAGE, MIXED),
     "weight norm": (

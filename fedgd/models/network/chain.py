@@ -14,7 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from fedgd.models.internals import has_hooks
+from fedgd.models.internals import has_hooks, writes
 from fedgd.models.network.layers import RULES
 from fedgd.models.network.links import Dropout, Link, Plain, Ruled
 from fedgd.models.network.parameters import Layout
@@ -46,15 +46,22 @@ class _Tracer(TorchFunctionMode):
         super().__init__()
         self.layout, self.latest = layout, row
         self.links: list[Link] = []
-        self.broken = False
+        self.broken, self._writes = False, writes(row)
+
+    def is_latest(self, value: object) -> bool:
+        """Nor has anything written into it unseen, as a function of TorchScript's would."""
+        return value is self.latest and writes(self.latest) == self._writes
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        if func in _QUESTIONS or self.broken:
+            return func(*args, **kwargs)
+        goes_on = args and self.is_latest(args[0]) and torch.is_grad_enabled()
         result = func(*args, **kwargs)
-        if func not in _QUESTIONS and not self.broken:
-            goes_on = args and args[0] is self.latest and torch.is_grad_enabled()
-            self.broken = not (goes_on and self._follow(func, args, kwargs, result))
-            self.latest = result
+        if goes_on and self._follow(func, args, kwargs, result):
+            self.latest, self._writes = result, writes(result)
+        else:
+            self.broken = True
         return result
 
     def _follow(self, func: Any, args: Any, kwargs: dict[str, Any], result: Any) -> bool:
@@ -69,9 +76,10 @@ class _Tracer(TorchFunctionMode):
         if tensors:
             return False
         if func in _ELEMENTWISE:
-            if result is x and not self.links:  # It would write into the block's own rows.
-                self.links.append(Plain(torch.clone))
-            self.links.append(Plain(func, rest, kwargs))
+            # Never in place: the numbers may be the block's rows, or needed on the way back.
+            func = getattr(torch, func.__name__[:-1]) if func.__name__.endswith("_") else func
+            options = {key: value for key, value in kwargs.items() if key != "inplace"}
+            self.links.append(Plain(func, rest, options))
         elif func is F.dropout:
             self.links += [Dropout(kwargs["p"])] if kwargs["training"] and kwargs["p"] else []
         elif func in _SOFTMAXES and x.ndim and kwargs.get("dim", *rest[:1]) in (-1, x.ndim - 1):
@@ -121,16 +129,19 @@ class Chained(Batched):
     row: Tensor = field(kw_only=True)
     """[1, *shape], made up."""
     _broken: set[bool] = field(default_factory=set, init=False)
+    """Not empty once a call was no chain. A set, as the pass is frozen."""
 
     @torch.enable_grad()
     def trace(self) -> Chain | None:
         if self._broken or len(self.ruled) < len(self.layout.slices):
             return None
+        if not (self.loss.of_torch or _cannot_change(self.module)):
+            return None  # A user's loss may read what their module has put aside, for a penalty.
         tracer = _Tracer(self.layout, self.row.clone())
         with contextlib.suppress(Exception):  # Which vmap will meet again, if it is real.
             with tracer:
                 result = self.layout.call(self.module, {}, tracer.latest)
-            if result is tracer.latest and not tracer.broken:
+            if tracer.is_latest(result) and not tracer.broken:
                 return Chain(tracer.links, result.shape[1:])
         self._broken.add(True)
         return None

@@ -22,7 +22,8 @@ def _linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Layer 
             return apply(x.reshape(len(x), -1, x.shape[-1]), site).view(*x.shape[:-1], -1)
         return multiply(x, site.part, site, lambda f: f)
 
-    return Layer(input, weight, bias, apply) if weight.ndim == 2 else None
+    usual = weight.ndim == 2 and (bias is None or bias.shape == weight.shape[:1])
+    return Layer(input, weight, bias, apply) if usual else None
 
 
 def _embedding(

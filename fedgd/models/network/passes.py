@@ -23,19 +23,17 @@ from fedgd.models.internals import for_all
 from fedgd.models.network.dropout import DROPOUTS
 from fedgd.models.network.kernels import kernel
 from fedgd.models.network.layers import RULES
+from fedgd.models.network.losses import RecordLoss
 from fedgd.models.network.parameters import Layout
 from fedgd.models.network.recurrent import RECURRENT
 from fedgd.models.network.uses import Uses, Work
-
-Loss = Callable[[Tensor, Tensor], Tensor]
-"""From outputs[records, ...] and targets[records] to each record's loss."""
 
 
 @dataclass(frozen=True)
 class Pass(ABC):
     module: torch.nn.Module
     layout: Layout
-    loss: Loss
+    loss: RecordLoss
 
     @abstractmethod
     def describe(self) -> str:
