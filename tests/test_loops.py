@@ -2,6 +2,8 @@
 
 import contextlib
 import math
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -17,7 +19,7 @@ from fedgd.loops.windows import Window
 if not loops.can_take(torch.empty(0)):
     pytest.skip("torch's threads are not OpenMP's here", allow_module_level=True)
 
-from fedgd.loops import convolving, multiplying, normalising, threads, turning
+from fedgd.loops import convolving, multiplying, narrow, normalising, threads, turning
 from fedgd.loops.gaussian import invert
 from fedgd.loops.pooling import pool
 from fedgd.loops.tanh import Tanh
@@ -133,6 +135,27 @@ def test_a_dense_layers_products(stacks, rows, inputs, outputs, share, ways):
     assert torch.equal(room, want) if adding else torch.equal(found, sums)
 
 
+@settings(quick, max_examples=150)
+@given(st.integers(1, 4), st.integers(1, 70), st.integers(1, 200), st.integers(1, 15))
+def test_the_products_for_a_few_columns(stacks, rows, inputs, outputs):
+    table = whole(50, inputs)
+    table[::2] = math.nan  # Which would show if a row were read past its end.
+    index = 2 * torch.randint(25, (stacks, rows), generator=torch.Generator().manual_seed(0)) + 1
+    matrix, g = whole(stacks, inputs, outputs, seed=1), whole(stacks, rows, outputs, seed=2)
+    operand = dense._operand(Picked(table, index), outputs)
+    assert torch.equal(narrow.times(operand, matrix), table[index] @ matrix)
+    assert torch.equal(narrow.summed(operand, g), g.mT @ table[index])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("cores", [1], indirect=True)
+def test_the_tiles_of_the_other_register_width_too(cores):
+    code = (
+        "import sys, pytest; from fedgd import loops; loops.WIDE ^= True; sys.exit(pytest.main())"
+    )
+    subprocess.run([sys.executable, "-c", code, "-q", __file__], check=True)
+
+
 @pytest.mark.parametrize("skipping", [False, True])
 def test_zeros_are_skipped_only_where_that_was_allowed(skipping):
     """Zero times infinity shows whether a term was taken."""
@@ -146,11 +169,12 @@ def test_zeros_are_skipped_only_where_that_was_allowed(skipping):
 
 
 @pytest.mark.parametrize("skipping", [False, True])
-def test_a_row_that_is_not_finite_shows_in_its_own_result_alone(skipping):
+@pytest.mark.parametrize("outputs", [7, 70])
+def test_a_row_that_is_not_finite_shows_in_its_own_result_alone(skipping, outputs):
     table = thinned(whole(40, 100), 0.1)
     table[3, 99], table[20, 0] = math.nan, math.inf
     with zeros_skipped(skipping):
-        result = dense.affine(Picked(table, torch.arange(40)[None]), whole(1, 100, 70))[0]
+        result = dense.affine(Picked(table, torch.arange(40)[None]), whole(1, 100, outputs))[0]
     assert result.isfinite().logical_not().all(1).nonzero().flatten().tolist() == [3, 20]
     assert result.isfinite().all(1).sum() == 38
 

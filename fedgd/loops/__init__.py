@@ -16,6 +16,9 @@ from torch import Tensor
 
 _ALLOWED = os.environ.get("NUMBA_DISABLE_JIT", "0") == "0"
 
+WIDE = torch.backends.cpu.get_cpu_capability() == "AVX512"
+"""Whether one register holds all the lanes."""
+
 MAY_SKIP_ZEROS = ContextVar("may_skip_zeros", default=False)
 
 

@@ -125,6 +125,20 @@ def store(_: Any, array: Any, index: Any, count: Any, values: Any) -> Any:
 
 
 @intrinsic
+def total(_: Any, values: Any) -> Any:
+    """The sum of the lanes."""
+
+    def emit(_: Any, builder: Any, __: Any, args: Any) -> Any:
+        sums = args[0]
+        for bit in (8, 4, 2, 1):
+            partners = ir.VectorType(_INDEX, WIDTH)([j ^ bit for j in range(WIDTH)])
+            sums = builder.fadd(sums, builder.shuffle_vector(sums, sums, partners))
+        return builder.extract_element(sums, _INDEX(0))
+
+    return types.float32(_FLOATS), emit
+
+
+@intrinsic
 def scratch(_: Any, like: Any, size: Any) -> Any:
     """Room on the stack for a constant number of what the pointer `like` points to."""
 

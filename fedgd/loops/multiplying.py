@@ -1,4 +1,4 @@
-"""The one matrix product. Its left side lies at offsets from tables, so it is never written out.
+"""The matrix product. Its left side lies at offsets from tables, so it is never written out.
 
 That side has a long axis, of each stack's records and their places, and a short one.
 """
@@ -73,7 +73,7 @@ class Product(NamedTuple):
 
 
 @helper
-def _offsets(axis: Any, first: int, end: int, into: Any, room: int) -> None:
+def offsets(axis: Any, first: int, end: int, into: Any, room: int) -> None:
     """Of the entries from `first` on. The first stands for any from `end` on."""
     repeat, within = divmod(first, axis.length)
     for i in range(min(room, end - first)):
@@ -108,14 +108,20 @@ def _pack(p: Any, first: int, count: int, column: int, width: int, panel: Any) -
     return total
 
 
+@helper
+def records_of(a: Any, task: int, parts: int) -> tuple[int, int, int]:
+    """The task's stack, and where its records begin and end among those of all stacks."""
+    stack, part = divmod(task, parts)
+    first = stack * a.records
+    return stack, first + a.records * part // parts, first + a.records * (part + 1) // parts
+
+
 def _multiply(jobs: Any) -> None:
     p, a = jobs[0], jobs[0].a
     a_rows, c_rows = scratch(p.pieces, _ROWS_KNOWN), scratch(p.pieces, ROWS)
     terms, panels = scratch(p.pieces, _TERMS_KNOWN), scratch(p.b, _ALL_PANELS)
     for task in share(a.stacks * p.parts):
-        stack, part = divmod(task, p.parts)
-        first = stack * a.records + a.records * part // p.parts
-        last = stack * a.records + a.records * (part + 1) // p.parts
+        stack, first, last = records_of(a, task, p.parts)
         for i in range(first * p.c_rows.step, last * p.c_rows.step if p.overlapping else 0):
             p.c[i] = 0
         long, short = (a.long, first * a.places, last * a.places), (a.short, 0, a.short.length)
@@ -128,7 +134,7 @@ def _multiply(jobs: Any) -> None:
             pieces, many = after(p.pieces, 3 * piece), min(PANELS, p.stretches - piece)
             for term in range(left, right, TERMS):
                 depth, adding = min(TERMS, right - term), p.overlapping or term > left
-                _offsets(term_axis, term, right, terms, _TERMS_KNOWN)
+                offsets(term_axis, term, right, terms, _TERMS_KNOWN)
                 for j in range(many):
                     column, width = pieces[3 * j], pieces[3 * j + 2]
                     in_b = term if p.summed else stack * right + term
@@ -137,8 +143,8 @@ def _multiply(jobs: Any) -> None:
                         put(start, column, width, sums, adding)
                 for row in range(top, bottom, ROWS):
                     height = min(ROWS, bottom - row)
-                    _offsets(row_axis, row, bottom, a_rows, height + AHEAD)
-                    _offsets(p.c_rows, row, bottom, c_rows, height)
+                    offsets(row_axis, row, bottom, a_rows, height + AHEAD)
+                    offsets(p.c_rows, row, bottom, c_rows, height)
                     starting = p.started and not adding
                     block = Block(
                         a.values, a_rows, height, terms, depth, panels, pieces, many,
@@ -158,14 +164,14 @@ def evenly(length: int, gap: int = 1) -> Axis:
 @lru_cache(256)
 def _pieces(columns: Tensor) -> tuple[Tensor, int, int]:
     """From each column's offset in c to stretches of adjacent ones that fit the lanes."""
-    offsets, found = columns.tolist(), []
-    for _, adjacent in itertools.groupby(range(len(offsets)), lambda i: offsets[i] - i):
+    places, found = columns.tolist(), []
+    for _, adjacent in itertools.groupby(range(len(places)), lambda i: places[i] - i):
         stretch = list(adjacent)
-        found += [(i, offsets[i], min(WIDTH, stretch[-1] + 1 - i)) for i in stretch[::WIDTH]]
-    return torch.tensor(found), len(found), len(offsets)
+        found += [(i, places[i], min(WIDTH, stretch[-1] + 1 - i)) for i in stretch[::WIDTH]]
+    return torch.tensor(found), len(found), len(places)
 
 
-def _parts(a: Operand, wanted: int = 1) -> int:
+def parts_of(a: Operand, wanted: int = 1) -> int:
     """Enough for the cores to finish together."""
     cores = torch.get_num_threads()
     even = cores // math.gcd(a.stacks, cores) if a.stacks * wanted < 16 * cores else 1
@@ -200,7 +206,7 @@ def times(
         c,
         c_rows,
         *_pieces(c_columns.table),
-        parts=_parts(a, -(-rows // ROWS_OF_A_TASK)),
+        parts=parts_of(a, -(-rows // ROWS_OF_A_TASK)),
         skipping=MAY_SKIP_ZEROS.get(),
         start=_NOTHING if start is None else start.contiguous(),
         started=start is not None,
@@ -221,7 +227,7 @@ def summed(a: Operand, g: Tensor, weights: Tensor | None = None) -> tuple[Tensor
     assert rows
     assert weights is None or weights.numel() == stacks * rows
     # Each part has a whole result of its own, so there are a few for each core and no more.
-    parts = min(-(-4 * torch.get_num_threads() // stacks), _parts(a))
+    parts = min(-(-4 * torch.get_num_threads() // stacks), parts_of(a))
     c = g.new_empty(stacks, parts, a.short.length, columns)
     job = Product(
         a,

@@ -6,12 +6,14 @@ So zero times infinity is zero here, where tiles give NaN.
 
 from typing import Any
 
+from fedgd.loops import WIDE
 from fedgd.loops.blocks import PANEL, ROWS, adjacent, beginning, put
 from fedgd.loops.lanes import WIDTH, after, bits, every, fetch, load, lowest, scratch, store, where
 from fedgd.loops.threads import helper
 
 BITS, ABREAST, SAMPLE = 64, 4, 64
 _ROOM = ROWS + WIDTH
+_TILES_COST = 0.55 if WIDE else 1.1
 
 
 @helper
@@ -23,7 +25,7 @@ def worth_skipping(b: Any) -> bool:
         found += b.a[b.a_rows[row] + b.terms[term]] != 0
     passes, masks = -(-b.many // ABREAST), -(-b.depth // BITS)
     cost = masks * (25 + 35 * passes) + 4.7 * passes * b.depth * found / SAMPLE
-    if cost > 1.1 * b.many * b.depth:
+    if cost > _TILES_COST * b.many * b.depth:
         return False
     offsets, count = (b.a_rows, b.height) if b.across else (b.terms, b.depth)
     together = True

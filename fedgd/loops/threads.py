@@ -19,7 +19,7 @@ from llvmlite import binding
 from numba import types
 from torch import Tensor
 
-from fedgd.loops import openmp
+from fedgd.loops import WIDE, openmp
 
 _KINDS = {
     torch.float32: types.CPointer(types.float32),
@@ -73,7 +73,7 @@ def _type(value: Any) -> Any:
 
 def _compile(loop: Callable[[Any], None], job: tuple[Any, ...]) -> Any:
     make = partial(numba.cfunc, types.void(types.CPointer(_type(job))), **_OPTIONS)
-    loop.__qualname__ = f"{loop.__name__}_{_SOURCES}"
+    loop.__qualname__ = f"{loop.__name__}_{_SOURCES}_{WIDE}"
     try:
         return make(cache=True)(loop)
     except Exception:  # The cache cannot be written, or is damaged.

@@ -7,10 +7,10 @@ from torch import Tensor
 
 from fedgd import loops
 from fedgd.models.picked import Inputs, Picked, whole
-from fedgd.models.products import product
+from fedgd.models.products import NARROW, product
 
-# The loop's tiles are made for AVX2. With wider registers the libraries are ahead.
-LOOP_KEEPS_UP = torch.backends.cpu.get_cpu_capability() == "AVX2"
+# The loops' tiles are made for these registers.
+LOOP_KEEPS_UP = torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
 NUMBERS = 1 << 18
 """With fewer on both sides of a layer, the loop would not earn back Numba's start."""
 ROWS_FOR_A_CORE = 128
@@ -46,13 +46,20 @@ def _operand(x: Inputs, outputs: int) -> Any:
     return Operand(x.contiguous(), evenly(1, width), evenly(width), stacks, rows)
 
 
+def _is_narrow(inputs: int, outputs: int) -> bool:
+    return outputs < NARROW and inputs >= LONG_ROW
+
+
 def affine(x: Inputs, matrix: Tensor, bias: Tensor | None = None) -> Tensor:
     """x[stacks, rows, inputs] @ matrix[stacks, inputs, outputs] + bias[stacks, outputs]"""
     if operand := _operand(x, matrix.shape[2]):
-        from fedgd.loops.multiplying import times
+        from fedgd.loops import multiplying, narrow
 
-        return times(operand, matrix, bias)
-    result = product(whole(x), matrix).contiguous()
+        if not _is_narrow(*matrix.shape[1:]):
+            return multiplying.times(operand, matrix, bias)
+        result = narrow.times(operand, matrix)
+    else:
+        result = product(whole(x), matrix).contiguous()
     return result if bias is None else result.add_(bias[:, None])
 
 
@@ -62,14 +69,19 @@ def outer_sums(a: Inputs, g: Tensor, weights: Tensor | None, onto: Tensor | None
     # Cores that share a stack each sum into a matrix of their own. Those may not outgrow the rows.
     copies = -(-torch.get_num_threads() // stacks)
     fits = copies == 1 or copies * inputs * outputs <= rows * (inputs + outputs)
-    if fits and (operand := _operand(a, outputs)):
+    operand = _operand(a, outputs) if fits else None
+    if operand and not _is_narrow(inputs, outputs):
         from fedgd.loops.multiplying import summed
         from fedgd.loops.turning import turned
 
         return turned(summed(operand, g.contiguous(), weights)[0], onto)
-    left, right = (g if weights is None else g * weights[..., None]).mT, whole(a)
-    if onto is None:
-        return product(left, right)
-    if len(onto) > 1 and onto.is_contiguous():
-        return onto.baddbmm_(left, right)
-    return onto.add_(product(left, right))
+    g = g if weights is None else g * weights[..., None]
+    if operand:
+        from fedgd.loops import narrow
+
+        sums = narrow.summed(operand, g.contiguous())
+    elif onto is not None and len(onto) > 1 and onto.is_contiguous():
+        return onto.baddbmm_(g.mT, whole(a))
+    else:
+        sums = product(g.mT, whole(a))
+    return sums if onto is None else onto.add_(sums)

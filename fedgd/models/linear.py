@@ -1,6 +1,7 @@
 """Linear models. A record's gradient is slope × row, so it is never written out."""
 
 import math
+from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from typing import Any
 
@@ -13,15 +14,19 @@ from torch import Tensor
 from fedgd.data.federation import Facts, Rows
 from fedgd.losses import Loss
 from fedgd.models.base import Batch, Constants, Evaluation, Gradients, Model
+from fedgd.models.dense import affine, outer_sums, worth_reading_in_place
 from fedgd.models.forms import squares
+from fedgd.models.picked import Picked
 from fedgd.models.products import NARROW, by_core, product
 from fedgd.models.vectors import Vectors
 from fedgd.randomness import Floats
 
 EVALUATION_FLOATS = 1 << 20
+IN_PLACE = 1 << 21
+"""Gathering fewer numbers costs less, over a usual run, than Numba's start."""
 
 
-class Design:
+class Design(ABC):
     """A batch laid out for the products of so many runs.
 
     One that is used round after round also keeps what it derives from a clip and from weights.
@@ -29,25 +34,28 @@ class Design:
 
     def __init__(self, model: "Linear", batch: Batch, runs: int) -> None:
         assert batch.norms is not None
-        self.x, self.norms, self._loss = batch.x, batch.norms, model.loss
-        groups, self.units, self.rows, width = self.x.shape
-        self._flat, self._y = self.x.flatten(1, 2), batch.y.reshape(groups, 1, -1)
-        self._count = count = runs * model.outputs // groups
-        self._narrow = groups == 1 and count < NARROW
-        matrices, self._columns = by_core(self.x.new_empty(groups, count, width), self._flat.mT)
-        self.stacked = matrices.shape
-        """The shape in which the products take and give the runs' parameters."""
+        self.norms, self._loss, self.width = batch.norms, model.loss, model.width
+        self.groups, self.units, self.rows = batch.y.shape
+        self._y = batch.y.reshape(self.groups, 1, -1)
+        self._count = runs * model.outputs // self.groups
+        """How many scores a row has."""
         self._scored = (runs, model.outputs, self.units * self.rows)
         self._limits: tuple[Tensor, Tensor, Tensor] | None = None
-        self._weighted: tuple[Tensor, Tensor] | None = None
+
+    @abstractmethod
+    def _scores(self, w: Tensor) -> Tensor:
+        """Contiguous, in the order [runs, outputs, units × rows]."""
+
+    @abstractmethod
+    def by_unit(self, slopes: Tensor) -> Tensor:
+        """slopes[groups, units, scores, rows] @ each unit's rows"""
+
+    @abstractmethod
+    def add_to(self, target: Tensor, slopes: Tensor, weights: Tensor) -> None:
+        """Add the weighted sum of all records to target[runs, size]."""
 
     def gradients(self, w: Tensor) -> "LinearGradients":
-        matrices = w.view(*self.stacked)
-        if self._narrow:  # The cores share the rows, not the scores.
-            scores = product(self._flat, matrices.mT).mT.contiguous()
-        else:
-            scores = torch.bmm(matrices, self._columns)
-        return LinearGradients(self._loss.slope(scores.view(*self._scored), self._y), self)
+        return LinearGradients(self._loss.slope(self._scores(w).view(*self._scored), self._y), self)
 
     def limits(self, bound: Tensor) -> tuple[Tensor, Tensor]:
         """The least and the greatest slope that keep each record's gradient within the bound."""
@@ -56,9 +64,35 @@ class Design:
             self._limits = bound, -limit, limit
         return self._limits[1:]
 
-    def factors(self, slopes: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
-        """Two stacks whose product is the weighted sum of the records, in the shape `stacked`."""
-        depth, count, width = self.stacked
+
+class Gathered(Design):
+    """The rows lie side by side, for the libraries' products."""
+
+    def __init__(self, model: "Linear", batch: Batch, runs: int) -> None:
+        super().__init__(model, batch, runs)
+        self._x = batch.x
+        self._flat = self._x.flatten(1, 2)
+        self._narrow = self.groups == 1 and self._count < NARROW
+        like = self._x.new_empty(self.groups, self._count, self.width)
+        matrices, self._columns = by_core(like, self._flat.mT)
+        self._stacked = matrices.shape
+        """The shape in which the products take and give the runs' parameters."""
+        self._weighted: tuple[Tensor, Tensor] | None = None
+
+    def _scores(self, w: Tensor) -> Tensor:
+        matrices = w.view(*self._stacked)
+        if self._narrow:  # The cores share the rows, not the scores.
+            return product(self._flat, matrices.mT).mT.contiguous()
+        return torch.bmm(matrices, self._columns)
+
+    def by_unit(self, slopes: Tensor) -> Tensor:
+        return product(slopes, self._x)
+
+    def add_to(self, target: Tensor, slopes: Tensor, weights: Tensor) -> None:
+        target.view(*self._stacked).add_(product(*self._factors(slopes, weights)))
+
+    def _factors(self, slopes: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
+        depth, count, width = self._stacked
         # The weights go on whichever side has fewer numbers, if the runs that share rows agree.
         if self._weighted is None or self._weighted[0] is not weights:
             if width >= self._count or len(weights) > len(self._flat):
@@ -67,6 +101,27 @@ class Design:
             rows = self._flat * weights.reshape(len(weights), -1, 1)
             self._weighted = weights, rows.expand(depth, -1, -1)
         return slopes.view(depth, count, -1), self._weighted[1]
+
+
+class InPlace(Design):
+    """The rows stay where the block keeps them, for the compiled products."""
+
+    def __init__(self, model: "Linear", batch: Batch, runs: int) -> None:
+        super().__init__(model, batch, runs)
+        self._x = batch.rows.reshape(self.groups, -1, self.width)
+
+    def _scores(self, w: Tensor) -> Tensor:
+        return affine(self._x, w.view(self.groups, -1, self.width).mT).mT.contiguous()
+
+    def by_unit(self, slopes: Tensor) -> Tensor:
+        x = self._x.reshape(-1, self.rows, self.width)
+        return outer_sums(x, slopes.flatten(0, 1).mT, None)
+
+    def add_to(self, target: Tensor, slopes: Tensor, weights: Tensor) -> None:
+        weighted = (slopes * weights.reshape(len(weights), 1, -1)).view(
+            self.groups, self._count, -1
+        )
+        outer_sums(self._x, weighted.mT, None, target.view(self.groups, -1, self.width))
 
 
 class LinearGradients(Gradients):
@@ -89,15 +144,14 @@ class LinearGradients(Gradients):
         self.slopes.nan_to_num_(0, 0, 0).clamp_(*self.design.limits(bound))
 
     def messages(self, weights: Tensor) -> Vectors:
-        x, runs = self.design.x, len(self.slopes)
-        groups, units, rows, _ = x.shape
-        weighted = (self._by_unit() * weights[:, None]).view(groups, -1, units, rows)
-        sums = product(weighted.transpose(1, 2), x).reshape(groups, units, runs // groups, -1)
+        design, runs = self.design, len(self.slopes)
+        groups, units = design.groups, design.units
+        weighted = (self._by_unit() * weights[:, None]).view(groups, -1, units, design.rows)
+        sums = design.by_unit(weighted.transpose(1, 2)).reshape(groups, units, runs // groups, -1)
         return Vectors.of(sums.transpose(1, 2).flatten(0, 1))
 
     def add_to(self, target: Tensor, weights: Tensor) -> None:
-        sums = product(*self.design.factors(self.slopes, weights))
-        target.view(*self.design.stacked).add_(sums)
+        self.design.add_to(target, self.slopes, weights)
 
 
 class Linear(Model):
@@ -141,7 +195,10 @@ class Linear(Model):
         return Batch(x, y.to(x), squares(x).sqrt_())
 
     def gradients(self, w: Tensor, batch: Batch, seeds: Tensor | None = None) -> Gradients:
-        return Design(self, batch, len(w)).gradients(w)
+        rows = batch.rows
+        large = isinstance(rows, Picked) and rows.shape.numel() >= IN_PLACE
+        design = InPlace if large and worth_reading_in_place(rows) else Gathered
+        return design(self, batch, len(w)).gradients(w)
 
     def scores(self, w: Floats, x: NDArray[Any]) -> Iterator[tuple[slice, Tensor, Tensor]]:
         """In float64, a chunk at a time: which rows, their features, and [runs, outputs, rows]."""

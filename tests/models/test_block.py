@@ -141,6 +141,8 @@ def in_place(monkeypatch):
     monkeypatch.setattr(dense, "_suits_the_loop", lambda like, *_: loops.can_take(like))
     monkeypatch.setattr(dense, "LONG_ROW", 0)
     monkeypatch.setattr(dense, "_operand", watched)
+    monkeypatch.setattr("fedgd.models.linear.IN_PLACE", 0)
+    monkeypatch.setattr("fedgd.planning.Plan.dtype", np.float32)  # Which noise would choose.
     monkeypatch.setattr("fedgd.node.hosted.Hosted.cheaper_in_place", lambda *_: False)
     with loops.skipping_zeros():
         yield seen
@@ -148,13 +150,22 @@ def in_place(monkeypatch):
 
 @pytest.mark.parametrize("way", [way for way in WAYS if "opacus" not in way])
 @pytest.mark.parametrize("repeats", [1, RUNS])
-@pytest.mark.parametrize("joined", [False, True])
-def test_rows_read_in_place_give_the_loops_answer(way, repeats, joined, in_place):
-    block = block_of(scenario(model=MODELS["mlp"], repeats=repeats, **WAYS[way]))
+@pytest.mark.parametrize(("model", "joined"), [("softmax", False), ("mlp", False), ("mlp", True)])
+def test_rows_read_in_place_give_the_loops_answer(model, way, repeats, joined, in_place):
+    block = block_of(scenario(model=MODELS[model], repeats=repeats, **WAYS[way]))
     block.model.flops_per_call *= not joined
     w, members = points(block), MEMBERS[:repeats]
     assert_close(block.answer(1, w, members), looped(block, w, members))
     assert in_place or way.startswith("fed")
+
+
+@pytest.mark.parametrize("way", ["plain", "record clip", "client clip"])
+@pytest.mark.parametrize("repeats", [RUNS, 7])
+def test_runs_may_share_the_rows_that_they_read_in_place(way, repeats, in_place):
+    block = block_of(scenario(model=MODELS["softmax"], repeats=repeats, **WAYS[way]))
+    w, members = points(block), MEMBERS[:1]
+    assert_close(block.answer(1, w, members), looped(block, w, members.repeat(repeats, 0)))
+    assert in_place
 
 
 @pytest.mark.parametrize("privacy", [RECORD, CLIENT])
