@@ -3,7 +3,7 @@
 from typing import Any, NamedTuple
 
 from fedgd.loops import WIDE
-from fedgd.loops.lanes import WIDTH, after, every, fetch, load, scratch, store
+from fedgd.loops.lanes import PAGE, WIDTH, after, every, fetch, load, scratch, store
 from fedgd.loops.threads import helper
 
 # A tile of 6 rows of lanes fills AVX2's registers, and two abreast keep AVX-512 busy. Two tiles'
@@ -133,8 +133,9 @@ def by_tiles(b: Any) -> None:
                     _fetch_next(b, own, half * turns + turn, 2 * turns)
                 piece = turn * ABREAST
                 for j in range(piece, min(piece + ABREAST, b.many)):
+                    c = after(b.c, b.pieces[3 * j + 1] + (0 if b.adding else PAGE))
                     for i in range(TILE):
-                        fetch(b.c, b.pieces[3 * j + 1] + b.c_rows[min(row + i, b.height - 1)])
+                        fetch(c, b.c_rows[min(row + i, b.height - 1)])
                 if WIDE and piece + 1 < b.many:
                     first, second = _tiles(b, a, tile, terms, piece)
                     _put_tile(b, row, piece, first)

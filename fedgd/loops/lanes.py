@@ -10,6 +10,8 @@ from numba.core import cgutils
 from numba.extending import lower_builtin, models, register_model, type_callable
 
 WIDTH = 16
+PAGE = 1024
+"""In floats. A loop that streams fetches this far ahead, as the processor stops at a page's end."""
 intrinsic: Callable[[Any], Callable[..., Any]] = extending.intrinsic(prefer_literal=True)
 """Its function is given the arguments' types, and returns a signature and a code generator."""
 _INDEX = ir.IntType(32)

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from fedgd.loops import MAY_SKIP_ZEROS
 from fedgd.loops.blocks import AHEAD, PANEL, PANELS, ROWS, TERMS, Block, by_tiles, put
-from fedgd.loops.lanes import WIDTH, after, every, load, scratch, store, transpose
+from fedgd.loops.lanes import PAGE, WIDTH, after, every, fetch, load, scratch, store, transpose
 from fedgd.loops.skipping import by_lines, worth_skipping
 from fedgd.loops.threads import helper, run, share
 
@@ -101,6 +101,7 @@ def _pack(p: Any, first: int, count: int, column: int, width: int, panel: Any) -
         return total
     for k in range(count):
         values = load(p.b, (first + k) * p.columns + column, width)
+        fetch(p.b, (first + k) * p.columns + column + PAGE)
         if p.weighted:
             values = values * every(p.weights[first + k])
         store(panel, k * WIDTH, WIDTH, values)

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from fedgd.loops.lanes import WIDTH, after, every, load, store
+from fedgd.loops.lanes import WIDTH, after, every, fetch, load, store
 from fedgd.loops.threads import helper, run, share
 
 # Longer sums would lose their last terms to rounding.
@@ -38,8 +38,11 @@ class Step(NamedTuple):
 
 
 @helper
-def _sums(p: Any, u: Any, u_centres: Any, x: Any, x_centres: Any, sums: Any) -> None:
-    """Over the places, and each less its centre: Σ u and Σ u·x, as the first two rows of `sums`."""
+def _sums(p: Any, u: Any, u_centres: Any, x: Any, x_centres: Any, sums: Any, coming: Any) -> None:
+    """Over the places, and each less its centre: Σ u and Σ u·x, as the first two rows of `sums`.
+
+    Meanwhile it fetches the image that is `coming`.
+    """
     for channel in range(0, p.channels, WIDTH):
         width, first, second = p.channels - channel, every(0), every(0)
         u_centre, x_centre = load(u_centres, channel, width), load(x_centres, channel, width)
@@ -47,6 +50,7 @@ def _sums(p: Any, u: Any, u_centres: Any, x: Any, x_centres: Any, sums: Any) -> 
             plain = mixed = every(0)
             for place in range(top, min(top + STRETCH, p.places)):
                 at = place * p.channels + channel
+                fetch(coming, at)
                 values = load(u, at, width) - u_centre
                 plain, mixed = plain + values, mixed + values * (load(x, at, width) - x_centre)
             first, second = first + plain, second + mixed
@@ -63,7 +67,7 @@ def _forward(jobs: Any) -> None:
         means, inverse_spreads = after(p.means, own), after(p.inverse_spreads, own)
         # Twice, the second time about the mean: a small variance is lost beside a large mean.
         for _ in range(2):
-            _sums(p, x, means, x, means, sums)
+            _sums(p, x, means, x, means, sums, after(result, image * floats))
             for group in range(0, p.channels, p.width):
                 shift = square = 0.0
                 for channel in range(group, group + p.width):
@@ -78,6 +82,7 @@ def _forward(jobs: Any) -> None:
             factor = load(inverse_spreads, channel, width) * load(p.weight, at, width)
             for place in range(p.places):
                 at = place * p.channels + channel
+                fetch(x, floats + at)
                 values = (load(x, at, width) - mean) * factor + bias
                 store(result, image * floats + at, width, values)
 
@@ -92,7 +97,8 @@ def _backward(jobs: Any) -> None:
         means, inverse_spreads = after(p.means, own), after(p.inverse_spreads, own)
         of_bias, of_weight = after(room, 4 * own), after(room, 4 * own + p.channels)
         shifts, slopes = after(of_weight, p.channels), after(of_weight, 2 * p.channels)
-        _sums(p, g, shifts, x, means, of_bias)  # The shifts are still 0.
+        # The shifts are still 0.
+        _sums(p, g, shifts, x, means, of_bias, after(result, image * floats))
         for group in range(0, p.channels, p.width):
             inverse, shift, slope = inverse_spreads[group], 0.0, 0.0
             for channel in range(group, group + p.width):
@@ -108,6 +114,8 @@ def _backward(jobs: Any) -> None:
             factor = load(inverse_spreads, channel, width) * load(weight, channel, width)
             for place in range(p.places):
                 at = place * p.channels + channel
+                fetch(x, floats + at)
+                fetch(g, floats + at)
                 values = plus + (load(x, at, width) - mean) * times + load(g, at, width) * factor
                 store(result, image * floats + at, width, values)
 

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from fedgd.loops.lanes import WIDTH, after, every, load, store, where
+from fedgd.loops.lanes import PAGE, WIDTH, after, every, fetch, load, store, where
 from fedgd.loops.threads import helper, run, share
 from fedgd.loops.windows import Window
 
@@ -54,11 +54,15 @@ def _pool(jobs: Any) -> None:
             for channel in range(0, p.channels, WIDTH):
                 width, at = p.channels - channel, (image * p.places + place) * p.channels + channel
                 window = after(p.whole, image * p.floats + p.starts[place] + channel)
+                for entry in range(p.size):
+                    fetch(window, p.entries[entry * p.channels] + 2 * PAGE)
+                fetch(p.pooled, at + PAGE)
                 if p.averaging:
                     store(p.pooled, at, width, _mean(p, window, width))
                 else:
                     best, winner = _maximum(p, window, width)
                     store(p.pooled, at, width, best)
+                    fetch(p.winners, at + PAGE)
                     store(p.winners, at, width, winner)
 
 
@@ -72,12 +76,15 @@ def _spread(jobs: Any) -> None:
             for channel in range(0, p.channels, WIDTH):
                 width, at = p.channels - channel, (image * p.places + place) * p.channels + channel
                 g, winner, number = load(p.pooled, at, width), every(0), every(0)
+                fetch(p.pooled, at + PAGE)
                 if p.averaging:
                     g = g / every(p.size)
                 else:
+                    fetch(p.winners, at + PAGE)
                     winner = load(p.winners, at, width)
                 for entry in range(p.size):
                     at = p.starts[place] + p.entries[entry * p.channels] + channel
+                    fetch(whole, at + p.floats)
                     part = g if p.averaging else where(winner == number, g, every(0))
                     store(whole, at, width, load(whole, at, width) + part)
                     number += every(1)

@@ -19,13 +19,12 @@ _TILES_COST = 0.55 if WIDE else 1.1
 @helper
 def worth_skipping(b: Any) -> bool:
     """By a sample of the entries. The costs are cycles for a row's terms."""
-    found = 0
-    for i in range(SAMPLE):
+    passes, masks = -(-b.many // ABREAST), -(-b.depth // BITS)
+    spare, found = _TILES_COST * b.many * b.depth - masks * (25 + 35 * passes), 0
+    for i in range(SAMPLE if spare > 0 else 0):
         row, term = i * b.height // SAMPLE, i * 27 % SAMPLE * b.depth // SAMPLE
         found += b.a[b.a_rows[row] + b.terms[term]] != 0
-    passes, masks = -(-b.many // ABREAST), -(-b.depth // BITS)
-    cost = masks * (25 + 35 * passes) + 4.7 * passes * b.depth * found / SAMPLE
-    if cost > _TILES_COST * b.many * b.depth:
+    if 4.7 * passes * b.depth * found / SAMPLE >= spare:
         return False
     offsets, count = (b.a_rows, b.height) if b.across else (b.terms, b.depth)
     together = True
