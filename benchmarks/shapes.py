@@ -1,11 +1,12 @@
 """Networks that W1-W5 do not have, each beside a plain torch loop or Opacus's fastest mode.
 
-    python benchmarks/shapes.py [CASE ...]
+    python benchmarks/shapes.py [CASE ...] [--device cuda]
 
 Rows are random, as only time is measured. The methods take turns, and each figure is the best of
 the turns' median rounds, in milliseconds.
 """
 
+import argparse
 import ctypes
 import platform
 import statistics
@@ -124,15 +125,18 @@ def timed(step):
     clock = []
     for _ in range(WARM_UP + ROUNDS):
         step()
+        if torch.cuda.is_initialized():
+            torch.cuda.synchronize()
         clock.append(time.perf_counter())
     return median_round(clock)
 
 
-def with_fedgd(task, build, clients, batch):
+def with_fedgd(task, build, clients, batch, device):
     local = {"batch": batch, "local_epochs": 1, "local_step_size": 0.01} if batch else {}
     scenario = {
         "rounds": WARM_UP + ROUNDS,
         "repeats": 1,
+        "device": device,
         "observe_every": 0,
         "data": {"source": clients, "test_fraction": 0.0, "categories": {"y": range(CLASSES)}},
         "clients": local,
@@ -146,7 +150,7 @@ def with_fedgd(task, build, clients, batch):
 
 
 def with_loop(build, clients, batch):
-    model = build().to(memory_format=torch.channels_last)
+    model = build().to(clients[0][0].device, memory_format=torch.channels_last)
     parameters = list(model.parameters())
 
     def gradient(x, y):
@@ -177,7 +181,7 @@ def with_loop(build, clients, batch):
 
 def with_opacus(mode, build, clients):
     model = Recurrent(DPLSTM) if build is Recurrent else build()
-    model = model.to(memory_format=torch.channels_last)
+    model = model.to(clients[0][0].device, memory_format=torch.channels_last)
     criterion = nn.CrossEntropyLoss()
     made = PrivacyEngine().make_private(
         module=model,
@@ -201,11 +205,12 @@ def with_opacus(mode, build, clients):
     return timed(step)
 
 
-def compare(task, name):
+def compare(task, name, device):
     count, rows, batch, _ = TASKS[task]
     build, shape = MODELS[name]
     clients = [(torch.rand(rows, *shape), torch.randint(CLASSES, (rows,))) for _ in range(count)]
-    methods = {"fedgd": partial(with_fedgd, task, build, clients, batch)}
+    methods = {"fedgd": partial(with_fedgd, task, build, clients, batch, device)}
+    clients = [(x.to(device), y.to(device)) for x, y in clients]
     if task == "records":
         for mode in ("ghost", "hooks", "ew"):
             methods[f"Opacus {mode}"] = partial(with_opacus, mode, build, clients)
@@ -232,12 +237,18 @@ def compare(task, name):
 
 
 def main():
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
+    )
+    parser.add_argument("cases", nargs="*", default=[""], metavar="CASE")
+    parser.add_argument("--device", default="cpu")
+    options = parser.parse_args()
     warnings.simplefilter("ignore")
     print("| task | model | fedgd | fastest other | its time | ratio |\n|---|---|---|---|---|---|")
     for task, (*_, names) in TASKS.items():
         for name in names:
-            if not sys.argv[1:] or any(word in f"{task} {name}" for word in sys.argv[1:]):
-                compare(task, name)
+            if any(word in f"{task} {name}" for word in options.cases):
+                compare(task, name, options.device)
 
 
 if __name__ == "__main__":

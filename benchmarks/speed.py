@@ -1,10 +1,11 @@
 """W1-W5 through fedgd's public API, beside the peers, and what scale, skew and the observer cost.
 
-    python benchmarks/speed.py [PART ...] [--peers FOLDER] [--pfl PYTHON]
+    python benchmarks/speed.py [PART ...] [--peers FOLDER] [--pfl PYTHON] [--device cuda]
 
 The parts are W1 to W5, accuracy, observer, skew and population. FOLDER holds the peers' scripts:
 torch_loop.py, opacus_peer.py, pfl_peer.py and limit.py, each of which takes a workload's name and
 prints one line of JSON. PYTHON is an interpreter with pfl, which cannot share fedgd's environment.
+With a device, the loop and Opacus are given --device too, and pfl and the limit are left out.
 W1-W4 need Debian's dataset-fashion-mnist. The methods take turns, each in a process of its own, and
 each figure is the best of the turns, in milliseconds a round. Use an idle machine.
 """
@@ -73,11 +74,11 @@ VARIANTS = {
 }
 
 
-def measure(workload, variant):
+def measure(workload, variant, device):
     """Runs in its own process, and prints what a peer's script would."""
     import fedgd
 
-    scenario, changes = HERE / f"{workload}.toml", VARIANTS[variant]()
+    scenario, changes = HERE / f"{workload}.toml", VARIANTS[variant]() | {"device": device}
     result = fedgd.run(scenario, changes)
     seconds, accuracy = (
         result.summary["seconds_per_round"],
@@ -90,9 +91,8 @@ def measure(workload, variant):
     )
     if (workload, variant) == ("W5", ""):
         over = {"privacy.noise_multiplier": NOISE_LEVELS}
-        accuracy = fedgd.sweep(scenario, over, standardised_table() | {"repeats": 20})[
-            "train_accuracy"
-        ].mean()
+        changes |= standardised_table() | {"repeats": 20}
+        accuracy = fedgd.sweep(scenario, over, changes)["train_accuracy"].mean()
     print(json.dumps({"seconds_per_round": seconds, "test_accuracy": accuracy, "peak_gb": peak}))
 
 
@@ -109,25 +109,23 @@ def accuracies(seeds=10):
         print(f"{workload}: mean {np.mean(found):.3f}, from {min(found):.3f} to {max(found):.3f}")
 
 
-def ours(workload, variant=""):
-    return [sys.executable, __file__, "--measure", workload, variant]
-
-
 def peers(workload, options):
     if options.peers is None:
         return {}
 
+    elsewhere = ["--device", options.device] * (options.device != "cpu")
+
     def script(name, *more):
-        return [sys.executable, "-B", options.peers / f"{name}.py", workload, *more]
+        return [sys.executable, "-B", options.peers / f"{name}.py", workload, *more, *elsewhere]
 
     found = {"torch loop": script("torch_loop", *["--runs", "16"] * (workload == "W5"))}
     if workload in ("W3", "W5"):
         found["Opacus"] = script("opacus_peer", *["--runs", "1"] * (workload == "W5"))
-    elif options.pfl:
+    elif options.pfl and not elsewhere:
         two = ["-m", "torch.distributed.run", "--nproc-per-node", "2", "--master-addr", "127.0.0.1"]
         rest = [options.peers / "pfl_peer.py", workload, "--threads", "1"]
         found["pfl, two processes"] = [options.pfl, "-B", *two, *rest]
-    return found | {"limit": script("limit")}
+    return found if elsewhere else found | {"limit": script("limit")}
 
 
 def compare(part, commands, turns):
@@ -159,12 +157,17 @@ def main():
     parser.add_argument("parts", nargs="*", default=[*WORKLOADS, "observer", "skew", "population"])
     parser.add_argument("--peers", type=Path, metavar="FOLDER")
     parser.add_argument("--pfl", metavar="PYTHON")
+    parser.add_argument("--device", default="cpu")
     parser.add_argument("--turns", type=int, default=3)
     parser.add_argument("--measure", nargs=2, help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.measure:
-        return measure(*options.measure)
-    parts = {w: {"fedgd": ours(w)} | peers(w, options) for w in WORKLOADS}
+        return measure(*options.measure, options.device)
+
+    def ours(*which):
+        return [sys.executable, __file__, "--device", options.device, "--measure", *which]
+
+    parts = {w: {"fedgd": ours(w, "")} | peers(w, options) for w in WORKLOADS}
     parts["W3"]["fedgd, rows without zeros"] = ours("W3", "dense")
     parts["W5"]["fedgd, unclipped"] = ours("W5", "unclipped")
     for w in WORKLOADS:
