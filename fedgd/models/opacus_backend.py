@@ -151,10 +151,10 @@ def check_opacus(model: Model) -> None:
     with model.running(0):
         step = 1 if _is_custom(module) else len(x)
         losses = model.loss(torch.cat([module(rows.clone()) for rows in x.split(step)]), y)
-    rows = [
-        torch.autograd.grad(loss, parameters, retain_graph=True, materialize_grads=True)
-        for loss in losses
-    ]
+        rows = [
+            torch.autograd.grad(loss, parameters, retain_graph=True, materialize_grads=True)
+            for loss in losses
+        ]
     want = torch.stack([torch.cat([part.flatten() for part in row]) for row in rows])
     try:
         batch = Batch(x[None, :, None], y[None, :, None])

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -16,6 +17,7 @@ from fedgd.models import gradient_backend
 from fedgd.models.base import Batch, Gradients, find_device
 from fedgd.models.copies import Copies, Parts
 from fedgd.models.linear import Design, Gathered, Linear
+from fedgd.models.precision import full_precision
 from fedgd.node.allocator import keep_freed_memory
 from fedgd.node.layout import Selection, bundles, chunks, envelope, rounded
 from fedgd.planning import Plan
@@ -86,7 +88,8 @@ class Hosted:
         self._row_cost = self.model.flops_per_row + _MOVE * self._floats
         whole = plan.estimator.batches.full and not plan.scenario.clients.trains_locally
         if whole and plan.estimator.message_clip < math.inf and self.model.reads_grams:
-            self._rows = replace(self._rows, gram=self._grams(sizes))
+            with self.computing():
+                self._rows = replace(self._rows, gram=self._grams(sizes))
         keep_freed_memory()
 
     def _grams(self, sizes: Ints) -> Tensor | None:
@@ -104,9 +107,11 @@ class Hosted:
             table[rows, :size] = own @ own.mT
         return table[None, None]
 
-    def computing(self) -> torch.inference_mode:
+    @contextmanager
+    def computing(self) -> Iterator[None]:
         """Closed forms need no autograd, whose bookkeeping is much of a small round's time."""
-        return torch.inference_mode(isinstance(self._backend, Linear))
+        with full_precision(self.device), torch.inference_mode(isinstance(self._backend, Linear)):
+            yield
 
     def tensor(self, array: NDArray[Any]) -> Tensor:
         copy = None if array.flags.writeable else True

@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 from zoo import (
+    DEVICES,
     Custom,
     assert_matches_autograd,
     clipped_total,
@@ -61,7 +62,7 @@ def remembering(m, x):
 
 
 def transformer(m, x):
-    h = m.table(x) + m.places(torch.arange(x.shape[1]))
+    h = m.table(x) + m.places(torch.arange(x.shape[1], device=x.device))
     return m.out(m.layer(h.transpose(0, 1)).mean(0))
 
 
@@ -162,10 +163,11 @@ MODULES = {
 @pytest.mark.filterwarnings("ignore:.*weight_norm` is deprecated")
 @pytest.mark.parametrize("name", MODULES)
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
-def test_gradients_match_plain_autograd(name, dtype, monkeypatch):
+@pytest.mark.parametrize("device", DEVICES, ids=str)
+def test_gradients_match_plain_autograd(name, dtype, device, monkeypatch):
     monkeypatch.setattr("fedgd.models.network.kernels.LARGE", 0)
     build, shape, way = MODULES[name]
-    model, module = network(build, shape, dtype=dtype)
+    model, module = network(build, shape, dtype=dtype, device=device)
     assert way in model.method
     assert (MIXED in model.method) == (way == MIXED)
     assert_matches_autograd(model, module, shape, tokens=3 if shape == TEXT else None)

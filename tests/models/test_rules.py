@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
-from zoo import CLASSES, Custom, assert_matches_autograd, head, network, plain_gradients
+from zoo import CLASSES, DEVICES, Custom, assert_matches_autograd, head, network, plain_gradients
 
 from fedgd.models import products
 from fedgd.models.forms import Dense, Outer
@@ -22,13 +22,14 @@ layouts = st.fixed_dictionaries(
         "sizes": st.lists(st.integers(1, 5), min_size=1, max_size=3),
         "shared": st.booleans(),
         "dtype": st.sampled_from([torch.float32, torch.float64]),
+        "device": st.sampled_from(DEVICES),
     }
 )
 
 
 def check(build, shape, layout, **more):
     layout = dict(layout)
-    model, module = network(build, shape, dtype=layout.pop("dtype"))
+    model, module = network(build, shape, dtype=layout.pop("dtype"), device=layout.pop("device"))
     assert model.method.startswith("fast rules")
     assert "torch.func" not in model.method
     assert_matches_autograd(model, module, shape, **layout, **more)

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 from torch import nn
-from zoo import Custom
+from zoo import DEVICES, Custom
 
 import fedgd
 from fedgd.models import build_model
@@ -64,6 +64,25 @@ def test_a_model_and_a_loss_from_a_file_beside_the_scenario(tmp_path):
     plain = fedgd.run(file, {"model.loss": None, "server.step": 0.4})
     torch.testing.assert_close(weights(doubled), weights(plain))
     assert not torch.equal(weights(plain), weights(fedgd.run(file, {"data.seed": 1})))
+
+
+@pytest.mark.parametrize("device", DEVICES, ids=str)
+@pytest.mark.parametrize("name", ["softmax", "cnn"])
+def test_the_callers_choice_of_fewer_bits_changes_nothing_and_is_kept(name, device):
+    privacy = {"unit": "client", "trust": "central", "clip": 0.1, "noise_multiplier": 1.0}
+    more = {"data": {"source": "digits"}, "clients": {"count": 200}, "device": str(device)}
+    private = scenario({"name": name}, privacy=privacy, rounds=2, **more)
+    want = weights(fedgd.run(private))
+    torch.set_float32_matmul_precision("medium")
+    try:
+        with torch.autocast(device.type):
+            got = weights(fedgd.run(private))
+            assert torch.is_autocast_enabled(device.type)
+        assert torch.get_float32_matmul_precision() == "medium"
+        assert torch.backends.mkldnn.matmul.fp32_precision == "bf16"
+    finally:
+        torch.set_float32_matmul_precision("highest")
+    torch.testing.assert_close(got, want, rtol=0, atol=1e-7)
 
 
 def test_batch_norm_ends_with_the_training_rows_statistics():
@@ -155,17 +174,6 @@ def test_server_optimizers_are_torchs(name, make):
         theirs.grad = torch.from_numpy(g.copy())
         optimizer.step()
     np.testing.assert_allclose(ours, theirs.detach())
-
-
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-@pytest.mark.parametrize("name", ["softmax", "mlp"])
-def test_a_gpu_gives_what_the_cpu_gives(name):
-    local = {"local_epochs": 1, "local_step_size": 0.1, "batch": 5}
-    cpu, gpu = (
-        fedgd.run(scenario({"name": name}, device=device, clients=local, rounds=3, **PRIVATE))
-        for device in ("cpu", "cuda")
-    )
-    torch.testing.assert_close(weights(gpu), weights(cpu), rtol=1e-3, atol=1e-4)
 
 
 @pytest.mark.slow

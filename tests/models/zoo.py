@@ -13,6 +13,7 @@ from fedgd.node.hosted import Clip
 from fedgd.node.summing import Sum
 
 CPU = torch.device("cpu")
+DEVICES = [CPU, torch.device("cuda")] if torch.cuda.is_available() else [CPU]
 CLASSES = 3
 
 
@@ -22,12 +23,14 @@ def facts(shape, classes=CLASSES):
 
 
 def network(
-    build, shape, loss=nn.CrossEntropyLoss, classes=CLASSES, private=True, dtype=torch.float64
-):
-    """The model, and a copy of its module for plain autograd."""
-    with seeded(0, CPU):
+    build, shape, loss=nn.CrossEntropyLoss, classes=CLASSES, private=True, dtype=torch.float64,
+    device=CPU,
+):  # fmt: skip
+    """The model, and a copy of its module for plain autograd on the CPU."""
+    with seeded(0, device):
         module = build().to(dtype)
-        return Network("test", copied(module), loss, facts(shape, classes), private), module
+        own = copied(module).to(device)
+        return Network("test", own, loss, facts(shape, classes), private), module
 
 
 def plain_gradients(module, w, x, y, loss=F.cross_entropy):
@@ -74,9 +77,10 @@ def clipped(vectors, bound):
 def assert_matches_autograd(model, module, shape, loss=F.cross_entropy, **layout):
     """In float32, which takes the compiled loops, the truth is still computed in float64."""
     w, x, y, weights = sample(model, shape, **layout)
-    batch = model.batch(x, y)
     rounding = 1e-7 if next(module.parameters()).dtype == torch.float64 else 1e-4
     records = plain_gradients(module.double(), w, x, y, loss)
+    w, y, weights, records = (t.to(model.survey.trial[0].device) for t in (w, y, weights, records))
+    batch = model.batch(x, y)
     messages = (records * weights[..., None]).sum(2)
 
     def check(got, want):

@@ -14,6 +14,7 @@ from fedgd.models.network import architectures
 from fedgd.models.network.dropout import seeded
 from fedgd.models.network.losses import named_loss
 from fedgd.models.network.model import Network
+from fedgd.models.precision import full_precision
 from fedgd.randomness import Randomness
 from fedgd.scenario import Scenario
 from fedgd.scenario.data import InMemory
@@ -40,7 +41,8 @@ def build_network(scenario: Scenario, facts: Facts) -> Network:
         try:
             if any(nn.parameter.is_lazy(p) for p in module.parameters()):
                 module(torch.zeros(2, *facts.shape, device=device))
-            return Network(name, module, loss, facts, private)
+            with full_precision(device):
+                return Network(name, module, loss, facts, private)
         except InputError:
             raise
         except Exception as error:

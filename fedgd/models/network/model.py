@@ -29,6 +29,7 @@ from fedgd.models.network.statistics import drop_running_statistics, keep_runnin
 from fedgd.models.network.survey import survey
 from fedgd.models.network.uses import Work
 from fedgd.models.picked import Inputs, Picked
+from fedgd.models.precision import full_precision
 from fedgd.models.vectors import Places, Vectors
 
 SAMPLE_BATCHES, SAMPLE_ROWS = 4, 128
@@ -122,8 +123,9 @@ class Network(Model):
     @contextmanager
     def running(self, seed: int) -> Iterator[None]:
         """Around the user's code: it draws from this seed, and its failures are explained."""
+        device = self._start.device
         try:
-            with seeded(seed, self._start.device) if self.random else nullcontext():
+            with full_precision(device), seeded(seed, device) if self.random else nullcontext():
                 yield
         except Exception as error:
             # An error's text may quote a record, and a deployed node would pass it on.
