@@ -55,4 +55,7 @@ def main() -> None:
         print(f"fedgd: {error or 'out of memory'}", file=sys.stderr)
         sys.exit(error.exit_status if isinstance(error, FedgdError) else 1)
     finally:
-        gc.freeze()  # spares the exit a last walk over torch's objects, a third of a second
+        # Spares the exit a last walk over torch's objects, up to a second. Triton, which comes
+        # with torch for CUDA, would report its own as leaks.
+        if "triton" not in sys.modules:
+            gc.freeze()

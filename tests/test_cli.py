@@ -108,3 +108,11 @@ def test_list_plan_and_audit_speak(fedgd):
 def test_output_survives_a_legacy_code_page():
     command, legacy = [sys.executable, "-m", "fedgd", "list"], {"PYTHONIOENCODING": "cp1252"}
     assert "ε = 3" in subprocess.check_output(command, env=os.environ | legacy).decode()
+
+
+@pytest.mark.slow
+def test_a_run_that_loads_torchs_compiler_ends_without_a_report_of_leaks(tmp_path):
+    changes = ["--set", "rounds=2", "--set", "privacy.backend=opacus"]
+    command = [sys.executable, "-m", "fedgd", "run", "private-network", *changes]
+    done = subprocess.run(command, capture_output=True, text=True, cwd=tmp_path)
+    assert (done.returncode, done.stderr) == (0, "")
