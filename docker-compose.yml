@@ -13,7 +13,7 @@ x-node: &node
 services:
   # Docker makes ./deployment for root, and only root can give it away. That is all that root does.
   hand-over:
-    image: ${BASE_IMAGE:-python:3.11-slim}
+    image: ${BASE_IMAGE:-python:3.14-slim}
     entrypoint: [chown, -R, "${FEDGD_USER:-1000:1000}", /deployment]
     user: "0:0"
     cap_drop: [ALL]

@@ -43,7 +43,7 @@ def load(path: Path) -> tuple[Parts, dict[str, Any]]:
             for key in list(file.keys()):
                 part, name = key.split("/")
                 parts.setdefault(part, {})[name] = file.get_tensor(key).copy()
-    except (safetensors.SafetensorError, KeyError, TypeError, ValueError):
+    except safetensors.SafetensorError, KeyError, TypeError, ValueError:
         raise InputError(f"{path / folder.CHECKPOINT} is damaged; the run cannot go on") from None
     folder.check_format(notes.get("format"), path)
     return parts, notes
@@ -58,7 +58,7 @@ def code_hash(model: Model) -> str:
 def stored_scenario(path: Path) -> dict[str, Any]:
     try:
         return tomllib.loads((path / folder.SCENARIO).read_text(encoding="utf-8-sig"))
-    except (OSError, ValueError):
+    except OSError, ValueError:
         raise InputError(f"there is no run to resume in {path}") from None
 
 
@@ -117,7 +117,7 @@ class Ledger:
                     yield None if members is None else np.array(members, np.int64)
 
     @contextlib.contextmanager
-    def writing(self) -> Iterator["Ledger"]:
+    def writing(self) -> Iterator[Ledger]:
         with self._path.open("ab", buffering=0) as self._file:
             yield self
 

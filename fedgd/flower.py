@@ -207,7 +207,7 @@ class UnbiasedDescent(FedAvg):
         for reply in sorted(replies, key=lambda reply: reply.metadata.src_node_id):
             try:
                 update = descent.w - _flatten(_only_arrays(reply)[1], self._sent)
-            except (KeyError, ValueError, TypeError, EOFError):  # the last two are Array.numpy's
+            except KeyError, ValueError, TypeError, EOFError:  # the last two are Array.numpy's
                 continue
             if reply.metadata.src_node_id in self._asked and np.isfinite(update).all():
                 self._asked.remove(reply.metadata.src_node_id)

@@ -118,7 +118,7 @@ def read_summary(folder: Path) -> dict[str, Any]:
     try:
         summary: dict[str, Any] = json.loads((folder / SUMMARY).read_text(encoding="utf-8"))
         version = summary["format"]
-    except (ValueError, KeyError, TypeError):
+    except ValueError, KeyError, TypeError:
         raise InputError(f"{folder / SUMMARY} is damaged, or was not written by fedgd") from None
     check_format(version, folder)
     return summary
@@ -140,7 +140,7 @@ def read_history(folder: Path) -> dict[str, Any]:
             for index, name in enumerate(names)
             if name != NOT_PRIVATE
         }
-    except (OSError, ValueError, IndexError):
+    except OSError, ValueError, IndexError:
         raise InputError(f"{folder / HISTORY} is missing or damaged") from None
 
 

@@ -34,7 +34,7 @@ class Loss(ABC):
     def slope_bound(self, residual_bound: float) -> float:
         """On the slope's norm, where |score − y| is at most the given bound. Times X, it is G."""
 
-    def minorants(self) -> Iterator["Loss"]:
+    def minorants(self) -> Iterator[Loss]:
         """Smooth losses that are nowhere above this one and approach it, for finding f*."""
         yield self
 

@@ -120,7 +120,7 @@ def _open_coding(run: Run) -> Coding:
         coding = Coding.model_validate(saved) if saved else None
     except InputError:
         raise
-    except (OSError, ValueError):
+    except OSError, ValueError:
         raise InputError(f"{run}: {folder.CODING} is missing or damaged") from None
     if coding is None:
         raise InputError("this run was on the synthetic quadratic, which has no rows to predict")
@@ -145,5 +145,5 @@ def _open_model(run: Run, overrides: Mapping[str, Any]) -> tuple[dict[str, Any],
             )
     try:
         return tables, safetensors.torch.load_file(Path(run, folder.MODEL))
-    except (OSError, safetensors.SafetensorError):
+    except OSError, safetensors.SafetensorError:
         raise InputError(f"{run}: {folder.MODEL} is missing or damaged") from None

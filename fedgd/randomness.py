@@ -5,7 +5,7 @@ import math
 import secrets
 from collections.abc import Callable, Iterable
 from functools import cached_property
-from typing import Any, Generic, TypeVar
+from typing import Any
 
 import numpy as np
 import torch
@@ -27,8 +27,6 @@ _FRACTION, _TWO = (1 << 52) - 1, 1 << 62
 _ROUNDS_AHEAD, _NUMBERS_AHEAD = 16, 1 << 17
 _WORTH_COMPILING = 1 << 16
 
-Draw = TypeVar("Draw")
-
 Streams = Callable[..., "Stream"]
 """`Randomness.stream`, with the first part of the address filled in."""
 
@@ -40,12 +38,12 @@ class Randomness:
         seeded = hashlib.sha256(f"fedgd {seed}".encode()).digest()
         self._key = secrets.token_bytes(32) if seed is None else seeded
 
-    def stream(self, *address: str | int) -> "Stream":
+    def stream(self, *address: str | int) -> Stream:
         """The same address gives the same draws, and any other gives independent ones."""
         return Stream(hashlib.blake2s(repr(address).encode(), key=self._key).digest())
 
 
-class Ahead(Generic[Draw]):
+class Ahead[Draw]:
     """Each round's draw of about `size` numbers, which the caller must leave as they are.
 
     A small draw costs mostly its calls, so those of several rounds are made together. Its address
@@ -73,7 +71,7 @@ class Stream:
         self._keys = keys
 
     @classmethod
-    def abreast(cls, streams: Iterable["Stream"]) -> "Stream":
+    def abreast(cls, streams: Iterable[Stream]) -> Stream:
         """Unread streams as one: each gives its own entry along the first axis of a draw."""
         return cls(*(key for stream in streams for key in stream._keys))
 
@@ -166,4 +164,4 @@ class Stream:
             gaps = np.minimum(skipped, sizes[:, None]).astype(np.int64) + 1
             picks = np.hstack([picks, picks[:, -1:] + gaps.cumsum(axis=1)])
         counts = (picks[:, 1:] < sizes[:, None]).sum(axis=1)
-        return picks[:, 1 : 1 + max(counts.max(), 1)], counts
+        return picks[:, 1 : 1 + max(int(counts.max()), 1)], counts

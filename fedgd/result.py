@@ -35,7 +35,7 @@ class Result:
         return findings.as_text(self.summary)
 
     @cached_property
-    def history(self) -> "pandas.DataFrame":
+    def history(self) -> pandas.DataFrame:
         """As in rounds.csv."""
         import pandas
 

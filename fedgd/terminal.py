@@ -36,7 +36,7 @@ def columns(rows: list[list[str]]) -> None:
     """A header and its rows, aligned."""
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     for row in rows:
-        print("  ".join(map(str.ljust, row, widths)).rstrip())
+        print("  ".join(map(str.ljust, row, widths, strict=True)).rstrip())
 
 
 def show(summary: dict[str, Any], with_settings: bool = False, report: Path | None = None) -> None:
@@ -68,7 +68,7 @@ def bar() -> Iterator[Callable[..., None] | None]:
         yield partial(shown.update, shown.add_task("preparing", total=None, loss=""))
 
 
-def show_round(update: Callable[..., None], now: "Progress") -> None:
+def show_round(update: Callable[..., None], now: Progress) -> None:
     stage = "round" if now.round < now.rounds else "checking"
     update(description=stage, completed=now.round, total=now.rounds)
     if now.objective is not None:

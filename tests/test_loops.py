@@ -101,7 +101,7 @@ def test_skipping_zeros_changes_no_convolution(channels, outputs):
 
     with loops.skipping_zeros():
         got = list(results())
-    assert all(map(torch.equal, got, results()))
+    assert all(map(torch.equal, got, results(), strict=True))
 
 
 sides = st.sampled_from([1, 5, 16, 17, 64, 65, 130, 161, 200, 400])

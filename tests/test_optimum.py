@@ -65,11 +65,11 @@ def test_the_optimum_is_scikit_learns(source, name):
         load_scenario({"data": {"source": source}, "model": {"name": name, "l2": 0.01}})
     )
     x, y = np.column_stack([data.train.x, np.ones(len(data.train))]), data.train.y
-    common = {"C": 1 / (0.01 * len(y)), "fit_intercept": False, "tol": 1e-10, "max_iter": 100_000}
+    common = {"fit_intercept": False, "tol": 1e-10, "max_iter": 100_000}
     theirs = {
         "least-squares": Ridge(0.01 * len(y), fit_intercept=False),
-        "hinge": LinearSVC(loss="hinge", random_state=0, **common),
-    }.get(name, LogisticRegression(**common))
+        "hinge": LinearSVC(loss="hinge", C=1 / (0.01 * len(y)), random_state=0, **common),
+    }.get(name, LogisticRegression(alpha=0.01 * len(y), **common))
     w = theirs.fit(x, y).coef_.ravel()
     np.testing.assert_allclose(plan.optimum.point, w, atol=2e-3 if name == "hinge" else 1e-5)
     reached = objective_of(plan, data).value(w[None])[0]

@@ -44,7 +44,7 @@ def unusable(table: Table, name: str, train: Mask) -> str | None:
     if not isinstance(column, Words):
         return "it has no values" if (np.isnan(column) | ~train).all() else None
     counts = column.filled(train)
-    if not (rows := counts.sum()):
+    if not (rows := int(counts.sum())):
         return "it has no values"
     if 2 * counts[_matching(column, _DATE)].sum() > rows:
         return "it holds dates"

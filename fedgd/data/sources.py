@@ -34,12 +34,12 @@ class Source:
     def target(self) -> str:
         return self.data.target or TARGET
 
-    def take(self, rows: Indices) -> "Source":
+    def take(self, rows: Indices) -> Source:
         test = None if self.test is None else self.test[rows]
         owners = None if self.owners is None else self.owners[rows]
         return Source(self.table.take(rows), self.data, test, owners)
 
-    def without(self, names: Collection[str]) -> "Source":
+    def without(self, names: Collection[str]) -> Source:
         kept = (name for name in self.table.columns if name not in names)
         return replace(self, table=self.table.keeping(kept))
 

@@ -162,14 +162,14 @@ class Table:
             )
         return column
 
-    def keeping(self, names: Iterable[str]) -> "Table":
+    def keeping(self, names: Iterable[str]) -> Table:
         return replace(self, columns={name: self.column(name) for name in names})
 
-    def take(self, rows: Indices) -> "Table":
+    def take(self, rows: Indices) -> Table:
         columns = {name: column[rows] for name, column in self.columns.items()}
         return replace(self, columns=columns, locate=lambda row: self.place(int(rows[row])))
 
-    def respelled(self, names: Iterable[str]) -> "Table":
+    def respelled(self, names: Iterable[str]) -> Table:
         """With columns that differ from one of `names` only in case or spacing renamed to it."""
         names = list(names)
         exact = set(names)

@@ -1,12 +1,12 @@
 # The image of the server and of every node; server/ and clients/ say how each is run.
 # Build it from the project's root. With wheels in ./wheels, the build needs no network.
-ARG BASE_IMAGE=python:3.11-slim
+ARG BASE_IMAGE=python:3.14-slim
 
 # A stage of its own, so that no other change to pyproject.toml installs everything again.
 FROM $BASE_IMAGE AS requirements
 COPY pyproject.toml /
 RUN python -c 'import tomllib; project = tomllib.load(open("/pyproject.toml", "rb"))["project"]; \
-print(*project["dependencies"], "setuptools>=77", sep="\n")' >/requirements.txt
+print(*project["dependencies"], "setuptools>=84", sep="\n")' >/requirements.txt
 
 FROM $BASE_IMAGE AS dependencies
 ARG TORCH_INDEX=https://download.pytorch.org/whl/cpu

@@ -3,7 +3,7 @@
 import tomllib
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Literal, TypeVar
+from typing import Annotated, Literal
 
 from pydantic import Field, ValidationError
 
@@ -11,8 +11,6 @@ from fedgd.errors import InputError
 from fedgd.scenario.data import Data
 from fedgd.scenario.deployment import Host, Port
 from fedgd.scenario.section import Count, NonNegative, Positive, Section, Whole
-
-File = TypeVar("File", bound=Section)
 
 
 class Terms(Section):
@@ -130,7 +128,7 @@ class NodeFolder(_Folder):
         return _read(NodeSettings, self.settings_file)
 
 
-def _read(kind: type[File], path: Path) -> File:
+def _read[File: Section](kind: type[File], path: Path) -> File:
     try:
         return kind.model_validate(tomllib.loads(path.read_text(encoding="utf-8-sig")))
     except (OSError, tomllib.TOMLDecodeError, UnicodeDecodeError) as error:

@@ -88,7 +88,7 @@ def _actors(on_gpu: bool) -> tuple[dict[str, Any], int]:
     machines = [node["Resources"] for node in ray.nodes() if node["Alive"]]
     cpus = [int(machine.get("CPU", 0)) for machine in machines]
     # Flower drives its actors from a default thread pool. Past its size, actors get more cores.
-    most = min(32, (os.cpu_count() or 1) + 4)
+    most = min(32, (os.process_cpu_count() or 1) + 4)
     each = 1 if on_gpu else max(1, min(sum(cpus) // most, *filter(None, cpus), sum(cpus)))
     fitting = sum(
         min(count // each, int(machine.get("GPU", 0))) if on_gpu else count // each

@@ -175,5 +175,5 @@ def _register_nodes(flower: Flower, folder: ServerFolder, local_port: int) -> No
     def register(name: str) -> None:
         flower.call("supernode", "register", folder.public_key(name), "--name", name)
 
-    with ThreadPoolExecutor(os.cpu_count()) as threads:
+    with ThreadPoolExecutor(os.process_cpu_count()) as threads:
         list(threads.map(register, [member.name for member in folder.members()]))

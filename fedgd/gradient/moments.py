@@ -22,11 +22,11 @@ class Moments:
     second: Floats
     """ℓ² = E‖y‖²"""
 
-    def perturbed(self, growth: float, added: Floats | float = 0.0) -> "Moments":
+    def perturbed(self, growth: float, added: Floats | float = 0.0) -> Moments:
         """After an unbiased P with E‖P(x)‖² = (1 + ω)‖x‖² + ν, for growth ω and added ν."""
         extra = times(growth, self.second) + added
         return replace(self, variance=self.variance + extra, second=self.second + extra)
 
-    def clipped(self, bound: float) -> "Moments":
+    def clipped(self, bound: float) -> Moments:
         parts = (self.mean_square, self.variance, self.second)
         return Moments(*(np.minimum(part, bound**2) for part in parts))

@@ -30,13 +30,13 @@ class Moved:
     """[trainees, places, inputs]"""
 
     @property
-    def mT(self) -> "Moved":
+    def mT(self) -> Moved:
         return Moved(self.shared.mT, self.a, self.g)
 
     def __len__(self) -> int:
         return len(self.a)
 
-    def __getitem__(self, trainees: slice) -> "Moved":
+    def __getitem__(self, trainees: slice) -> Moved:
         return Moved(self.shared, self.g[trainees], self.a[trainees])
 
     def after(self, x: Tensor) -> Tensor:
@@ -47,7 +47,7 @@ class Moved:
         result = result.transpose(0, 1).flatten(0, 1)
         return result.baddbmm_(x @ self.g.mT, self.a) if self.a.shape[1] else result
 
-    def plus(self, step: Form) -> "Moved | None":
+    def plus(self, step: Form) -> Moved | None:
         """After a step of the first trainees, unless the matrices themselves would be cheaper."""
         _, outputs, inputs = self.shared.shape
         if not isinstance(step, Outer):

@@ -35,18 +35,18 @@ class Form(ABC):
         """[runs, groups, entries]: weighted sums over equal stretches of the owners."""
 
     @abstractmethod
-    def without(self, erased: Tensor) -> "Form":
+    def without(self, erased: Tensor) -> Form:
         """With zeros, whatever they held, for the owners where `erased[runs, owners]` is set."""
 
     def add_to(self, target: Tensor, weights: Tensor | None) -> None:
         """Add the weighted sum of all owners to `target[runs, entries]`."""
         target += self.sums(weights, 1)[:, 0]
 
-    def for_norms(self) -> "Form":
+    def for_norms(self) -> Form:
         """The same gradients, in the form that is cheapest if norms are needed too."""
         return self
 
-    def gathered(self, owners: int, stretch: slice, groups: int) -> "Form":
+    def gathered(self, owners: int, stretch: slice, groups: int) -> Form:
         """With a stretch of its `owners`, in so many equal groups, as the new owners."""
         return Dense(Dense(self.sums(None, owners)[:, stretch]).sums(None, groups))
 

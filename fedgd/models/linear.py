@@ -32,7 +32,7 @@ class Design(ABC):
     One that is used round after round also keeps what it derives from a clip and from weights.
     """
 
-    def __init__(self, model: "Linear", batch: Batch, runs: int) -> None:
+    def __init__(self, model: Linear, batch: Batch, runs: int) -> None:
         assert batch.norms is not None
         self.norms, self._loss, self.width = batch.norms, model.loss, model.width
         self.groups, self.units, self.rows = batch.y.shape
@@ -54,7 +54,7 @@ class Design(ABC):
     def add_to(self, target: Tensor, slopes: Tensor, weights: Tensor) -> None:
         """Add the weighted sum of all records to target[runs, size]."""
 
-    def gradients(self, w: Tensor) -> "LinearGradients":
+    def gradients(self, w: Tensor) -> LinearGradients:
         return LinearGradients(self._loss.slope(self._scores(w).view(*self._scored), self._y), self)
 
     def limits(self, bound: Tensor) -> tuple[Tensor, Tensor]:
@@ -68,7 +68,7 @@ class Design(ABC):
 class Gathered(Design):
     """The rows lie side by side, for the libraries' products."""
 
-    def __init__(self, model: "Linear", batch: Batch, runs: int) -> None:
+    def __init__(self, model: Linear, batch: Batch, runs: int) -> None:
         super().__init__(model, batch, runs)
         self._x = batch.x
         self._flat = self._x.flatten(1, 2)
@@ -106,7 +106,7 @@ class Gathered(Design):
 class InPlace(Design):
     """The rows stay where the block keeps them, for the compiled products."""
 
-    def __init__(self, model: "Linear", batch: Batch, runs: int) -> None:
+    def __init__(self, model: Linear, batch: Batch, runs: int) -> None:
         super().__init__(model, batch, runs)
         self._x = batch.rows.reshape(self.groups, -1, self.width)
 

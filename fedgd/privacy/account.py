@@ -25,7 +25,7 @@ class Exposure:
     steps: int
     """Noisy releases in a round."""
 
-    def covers(self, other: "Exposure") -> bool:
+    def covers(self, other: Exposure) -> bool:
         """ε rises with each of the three."""
         return all(a >= b for a, b in zip(vars(self).values(), vars(other).values(), strict=True))
 
@@ -39,7 +39,7 @@ class Exposures:
     """Whether the worst group may overstate the worst client."""
 
     @staticmethod
-    def of(rates: Floats, sensitivities: Floats, steps: Ints) -> "Exposures":
+    def of(rates: Floats, sensitivities: Floats, steps: Ints) -> Exposures:
         relative = np.minimum(np.ceil(sensitivities / sensitivities.max() * 1e12 - 1e-3) / 1e12, 1)
         table = np.column_stack([rates, relative, steps])
         rows, group_of = np.unique(table, axis=0, return_inverse=True)
@@ -108,10 +108,10 @@ class Account:
         release = self.release_of(exposure)
         return accounting.epsilon_curve(release, rounds * exposure.steps, self.delta, checkpoints)
 
-    def with_multiplier(self, multiplier: float) -> "Account":
+    def with_multiplier(self, multiplier: float) -> Account:
         return replace(self, release=replace(self.release, multiplier=multiplier))
 
-    def calibrated(self, target: float, rounds: int) -> "Account":
+    def calibrated(self, target: float, rounds: int) -> Account:
         """With the least noise at which `rounds` spend no more than the target."""
         account = self.with_multiplier(0.0)
         while (most := account._most(rounds))[0] > target:

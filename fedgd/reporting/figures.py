@@ -33,7 +33,7 @@ Columns = Mapping[str, Any]
 
 
 @contextlib.contextmanager
-def axes(x_label: str, y_label: str) -> Iterator["Axes"]:
+def axes(x_label: str, y_label: str) -> Iterator[Axes]:
     """One figure, in the shared style, which lasts only inside the block."""
     import matplotlib
     from matplotlib.figure import Figure
@@ -44,7 +44,7 @@ def axes(x_label: str, y_label: str) -> Iterator["Axes"]:
         yield plot
 
 
-def logarithmic(plot: "Axes", which: str) -> None:
+def logarithmic(plot: Axes, which: str) -> None:
     """Call it after drawing. Ticks are plain text: typeset powers would double a report's time."""
     from matplotlib.ticker import FuncFormatter, LogLocator, NullLocator
 
@@ -60,7 +60,7 @@ def logarithmic(plot: "Axes", which: str) -> None:
         axis.set_minor_locator(NullLocator())
 
 
-def svg(plot: "Axes") -> str:
+def svg(plot: Axes) -> str:
     """With the legend above the plot, where it hides nothing."""
     if plot.get_legend_handles_labels()[0]:
         plot.legend(loc="lower left", bbox_to_anchor=(-0.18, 1.01), ncols=2, columnspacing=1)
@@ -91,7 +91,7 @@ def known(columns: Columns, name: str) -> tuple[Any, Any]:
     return columns["round"][rows], columns[name][rows]
 
 
-def _line(plot: "Axes", columns: Columns, name: str, label: str, look: int) -> None:
+def _line(plot: Axes, columns: Columns, name: str, label: str, look: int) -> None:
     if name in columns:
         rounds, values = known(columns, name)
         dashes, marker = ("-", "--", ":")[look], "o" if len(rounds) < 4 else ""

@@ -45,7 +45,7 @@ class Spread:
     def gap(self, curvature: Floats) -> float:
         return float(curvature @ (self.mean**2 + self.variance)) / 2
 
-    def along(self, axes: Floats) -> "Spread":
+    def along(self, axes: Floats) -> Spread:
         turn = self.axes.T @ axes
         return Spread(axes, self.mean @ turn, self.variance @ turn**2)
 

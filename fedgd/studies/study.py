@@ -69,7 +69,7 @@ def read_records(path: Path) -> dict[int, Record]:
         try:
             folder.check_format(values.pop("format"), path)
             records[values["number"]] = Record(**values)
-        except (AttributeError, KeyError, TypeError):
+        except AttributeError, KeyError, TypeError:
             raise InputError(f"{path / RECORDS} is damaged, or was not written by fedgd") from None
     return records
 

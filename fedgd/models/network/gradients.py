@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
-from itertools import accumulate
+from itertools import accumulate, pairwise
 
 import torch
 from torch import Tensor
@@ -18,8 +18,9 @@ Backward = Callable[[Tensor, int], Vectors]
 
 def _by_stretch(records: Vectors, batch: Batch) -> Vectors:
     """From each record's gradient to each unit's."""
-    ends = list(accumulate(units * rows for units, rows in batch.stretches))
-    spans, owners = list(map(slice, [0, *ends], ends)), [units for units, _ in batch.stretches]
+    edges = accumulate((units * rows for units, rows in batch.stretches), initial=0)
+    spans = [slice(*ends) for ends in pairwise(edges)]
+    owners = [units for units, _ in batch.stretches]
 
     def gathered(form: Form, span: slice, units: int) -> Form:
         found = form.gathered(records.zeros.shape[1], span, units)
@@ -32,7 +33,7 @@ def _by_stretch(records: Vectors, batch: Batch) -> Vectors:
         return replace(found, gram=torch.unflatten(gram, 1, (units, rows)))
 
     forms = {
-        name: Joined.of(map(partial(gathered, form), spans, owners), owners)
+        name: Joined.of(map(partial(gathered, form), spans, owners, strict=True), owners)
         for name, form in records.forms.items()
     }
     return Vectors(forms, records.places, records.zeros[:, : sum(owners)])

@@ -74,7 +74,8 @@ def _avg_pool(
 def _tanh(input: Tensor) -> Kernel:
     from fedgd.loops.tanh import Tanh
 
-    return Tanh.apply
+    kernel: Kernel = Tanh.apply
+    return kernel
 
 
 _KERNELS: dict[Any, Callable[..., Kernel | None]] = {

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, TypeVar, cast
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -12,7 +12,6 @@ from fedgd.models.dense import affine
 from fedgd.models.forms import Dense, Form, Outer
 from fedgd.models.picked import Inputs, whole
 
-Values = TypeVar("Values", bound=Inputs)
 Forms = tuple[Form, Form | None]
 """The gradients of a layer's weight and of its bias."""
 
@@ -34,7 +33,7 @@ class Site:
         assert isinstance(self.part, Tensor)
         return self.part
 
-    def by_owner(self, values: Values) -> Values:
+    def by_owner[Values: Inputs](self, values: Values) -> Values:
         """[runs, owners, places, last axis]"""
         return cast(Values, values.reshape(len(values), self.owners, -1, values.shape[-1]))
 
@@ -73,7 +72,7 @@ def step(
     forward: Callable[[], Tensor],
     backward: Callable[[Tensor, bool], Tensor | None],
 ) -> Tensor:
-    result: Tensor = _Step.apply(x, site.anchor, forward, backward)  # type: ignore[no-untyped-call]
+    result: Tensor = _Step.apply(x, site.anchor, forward, backward)
     return result
 
 
