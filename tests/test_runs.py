@@ -1,5 +1,6 @@
 """Whole runs through Flower, against closed forms, and with faults planted in them."""
 
+import inspect
 import math
 from dataclasses import replace
 
@@ -323,3 +324,8 @@ def test_under_noise_even_a_wide_ball_voids_the_bounds_that_allow_none():
     bound = bounds.BY_NAME["smooth strongly convex"]
     assert bound.obstacle(plan_for(toy(), settings).problem) is None
     assert "projected" in bound.obstacle(plan_for(toy(), settings | {"noise.scale": 1.0}).problem)
+
+
+@pytest.mark.parametrize("name", sorted(set(dir(fedgd)) - set(fedgd.__all__)))
+def test_a_notebook_can_show_each_public_signature(name):
+    assert inspect.signature(getattr(fedgd, name)).return_annotation is not inspect.Signature.empty

@@ -16,7 +16,8 @@ if TYPE_CHECKING:
 
 
 def report(
-    *folders: str | os.PathLike[str] | Result, out: str | os.PathLike[str] | None = None
+    *folders: "str | os.PathLike[str] | Result",  # noqa: UP037 (as in sweep)
+    out: str | os.PathLike[str] | None = None,
 ) -> Path:
     """Write one run's or sweep's report again, or compare runs. Returns the page's path.
 

@@ -47,7 +47,7 @@ def sweep(
     out: str | os.PathLike[str] | None = None,
     resume: bool = False,
     on_progress: OnProgress | None = None,
-) -> pandas.DataFrame:
+) -> "pandas.DataFrame":  # noqa: UP037 (unquoted, it breaks inspect.signature)
     """Run every combination of the values in `over`, such as {"privacy.epsilon": [0.5, 1, 2]}.
 
     The table has a row for each setting and repeat. A setting that failed has one row, with its

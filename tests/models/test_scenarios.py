@@ -85,6 +85,21 @@ def test_the_callers_choice_of_fewer_bits_changes_nothing_and_is_kept(name, devi
     torch.testing.assert_close(got, want, rtol=0, atol=1e-7)
 
 
+def test_a_precision_that_was_inherited_stays_inherited(monkeypatch):
+    monkeypatch.setattr(torch.backends, "fp32_precision", "tf32")
+    fedgd.run(scenario({"name": "mlp"}, rounds=1))
+    assert torch.backends.mkldnn.conv.fp32_precision == "tf32"
+    torch.backends.fp32_precision = "ieee"
+    assert torch.backends.mkldnn.conv.fp32_precision == "ieee"
+
+
+def test_a_builder_may_name_types_that_only_a_checker_imports():
+    def build(shape: Sequence[int], outputs: int):  # noqa: F821
+        return nn.Linear(shape[0], outputs)
+
+    assert fedgd.run(scenario({"name": build}, rounds=1)).model.out_features == 3
+
+
 def test_batch_norm_ends_with_the_training_rows_statistics():
     module = nn.Sequential(nn.LazyLinear(6), nn.BatchNorm1d(6), nn.ReLU(), nn.Linear(6, 3))
     plan, federation = prepare(fedgd.load_scenario(scenario({"name": module})))

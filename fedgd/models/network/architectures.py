@@ -4,6 +4,7 @@ import inspect
 import math
 import runpy
 import sys
+from annotationlib import Format
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -90,7 +91,7 @@ def own_module(source: Any, shape: tuple[int, ...], outputs: int) -> nn.Module:
     """A copy of the user's module, or of what their function builds. Theirs is never changed."""
     try:
         if not isinstance(source, nn.Module):
-            asked = inspect.signature(source).parameters
+            asked = inspect.signature(source, annotation_format=Format.STRING).parameters
             offered = {"shape": shape, "outputs": outputs}
             source = source(**{name: value for name, value in offered.items() if name in asked})
         module = copied(source) if isinstance(source, nn.Module) else source
