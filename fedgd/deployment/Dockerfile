@@ -13,7 +13,8 @@ ARG TORCH_INDEX=https://download.pytorch.org/whl/cpu
 WORKDIR /build
 COPY constraints.txt wheel[s] ./
 COPY --from=requirements /requirements.txt ./
-RUN python -m venv /opt/venv && \
+# What the base image already has in the right version, such as torch for a GPU, is kept.
+RUN python -m venv --system-site-packages /opt/venv && \
     install="/opt/venv/bin/pip install --no-cache-dir --disable-pip-version-check -c constraints.txt" && \
     if ls ./*.whl >/dev/null 2>&1; then \
         $install --no-index --find-links . -r requirements.txt; \
