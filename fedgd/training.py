@@ -74,17 +74,7 @@ class Training:
 
     def run(self, connect: Connect) -> Result:
         self._begin()
-        failure: BaseException | None = None
-        with contextlib.ExitStack() as stack:
-            if self._ledger:
-                self.descent.on_release = stack.enter_context(self._ledger.writing()).begin
-            try:
-                grid = stack.enter_context(connect(self.descent.stack))
-                stack.enter_context(self._deferring_interrupts())
-                self._clock = time.perf_counter()
-                server_app(self.strategy, self._after_round)(grid, context(SERVER))
-            except FedgdError as error:
-                failure = error
+        failure: BaseException | None = self._descend(connect)
         if failure is None and not self.descent.finished:
             failure = Interrupted(f"Stopped by Ctrl-C after round {self.descent.round}.")
         # A simulation can fail in the middle of a round; a deployment's Grid fails before the step.
@@ -94,6 +84,20 @@ class Training:
                 self.trace.see(self.descent.round, self.descent.w)
             self._save()
         return self._finish(failure)
+
+    def _descend(self, connect: Connect) -> FedgdError | None:
+        """The Grid ends here, so its copy of the rows is gone before the observer makes one."""
+        with contextlib.ExitStack() as stack:
+            if self._ledger:
+                self.descent.on_release = stack.enter_context(self._ledger.writing()).begin
+            try:
+                grid = stack.enter_context(connect(self.descent.stack))
+                stack.enter_context(self._deferring_interrupts())
+                self._clock = time.perf_counter()
+                server_app(self.strategy, self._after_round)(grid, context(SERVER))
+            except FedgdError as error:
+                return error
+        return None
 
     def _begin(self) -> None:
         path = self.path
