@@ -52,3 +52,10 @@ def onednn_product(left: Tensor, right: Tensor) -> Tensor:
     weight = right.T if right.is_contiguous() else right.T.contiguous()
     result: Tensor = torch.ops.mkldnn._linear_pointwise(left, weight, None, "none", [], "")
     return result
+
+
+def onednn_packed(right: Tensor, rows: int) -> Callable[[Tensor], Tensor]:
+    """The same for any left side of so many rows, with the right side laid out only once."""
+    weight = torch.ops.mkldnn._reorder_linear_weight(right.T.contiguous(), rows)
+    linear = torch.ops.mkldnn._linear_pointwise.default
+    return lambda left: linear(left, weight, None, "none", [], "")

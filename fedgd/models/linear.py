@@ -2,7 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -16,8 +16,9 @@ from fedgd.losses import Loss
 from fedgd.models.base import Batch, Constants, Evaluation, Gradients, Model
 from fedgd.models.dense import affine, outer_sums, worth_reading_in_place
 from fedgd.models.forms import squares
+from fedgd.models.internals import onednn_packed
 from fedgd.models.picked import Picked
-from fedgd.models.products import NARROW, by_core, product
+from fedgd.models.products import NARROW, by_core, product, worth_packing
 from fedgd.models.vectors import Vectors
 from fedgd.randomness import Floats
 
@@ -101,6 +102,24 @@ class Gathered(Design):
             rows = self._flat * weights.reshape(len(weights), -1, 1)
             self._weighted = weights, rows.expand(depth, -1, -1)
         return slopes.view(depth, count, -1), self._weighted[1]
+
+
+class Packed(Gathered):
+    """Rows that all runs share round after round, laid out once for oneDNN."""
+
+    def __init__(self, model: Linear, batch: Batch, runs: int) -> None:
+        super().__init__(model, batch, runs)
+        self._score = onednn_packed(self._flat[0].T, self._count)
+        self._sum: tuple[Tensor, Callable[[Tensor], Tensor]] | None = None
+
+    def _scores(self, w: Tensor) -> Tensor:
+        return self._score(w.view(self._count, -1))
+
+    def add_to(self, target: Tensor, slopes: Tensor, weights: Tensor) -> None:
+        if self._sum is None or self._sum[0] is not weights:
+            rows = self._flat[0] * weights.reshape(self._flat.shape[1], 1)
+            self._sum = weights, onednn_packed(rows, self._count)
+        target.view(self._count, -1).add_(self._sum[1](slopes.view(self._count, -1)))
 
 
 class InPlace(Design):
@@ -199,6 +218,12 @@ class Linear(Model):
         large = isinstance(rows, Picked) and rows.shape.numel() >= IN_PLACE
         design = InPlace if large and worth_reading_in_place(rows) else Gathered
         return design(self, batch, len(w)).gradients(w)
+
+    def standing(self, batch: Batch, runs: int) -> Design:
+        """For use in every round. Packing copies the rows, so they must be the smaller side."""
+        count = runs * self.outputs
+        packs = len(batch.x) == 1 and self.width < count and worth_packing(batch.x, count)
+        return (Packed if packs else Gathered)(self, batch, runs)
 
     def scores(self, w: Floats, x: NDArray[Any]) -> Iterator[tuple[slice, Tensor, Tensor]]:
         """In float64, a chunk at a time: which rows, their features, and [runs, outputs, rows]."""

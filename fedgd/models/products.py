@@ -28,6 +28,12 @@ HAS_ONEDNN = torch.backends.mkldnn.is_available() and torch.backends.mkl.is_avai
 PREFERS_ONEDNN = _onednn_is_faster()
 
 
+def worth_packing(right: Tensor, rows: int) -> bool:
+    """For oneDNN, if many left sides of so many rows are to be multiplied by it."""
+    suits = HAS_ONEDNN and PREFERS_ONEDNN and right.is_cpu and right.dtype == torch.float32
+    return suits and rows >= NARROW and rows * right.numel() >= SMALL
+
+
 def product(left: Tensor, right: Tensor) -> Tensor:
     """left @ right, for stacks of equal depth. The result may be a transposed view."""
     *depth, rows, terms = left.shape

@@ -16,7 +16,7 @@ from fedgd.data.federation import Rows
 from fedgd.models import gradient_backend
 from fedgd.models.base import Batch, Gradients, find_device
 from fedgd.models.copies import Copies, Parts
-from fedgd.models.linear import Design, Gathered, Linear
+from fedgd.models.linear import Design, Linear
 from fedgd.models.precision import full_precision
 from fedgd.node.allocator import keep_freed_memory
 from fedgd.node.layout import Selection, bundles, chunks, envelope, rounded
@@ -188,7 +188,7 @@ class Hosted:
     def standing(self, piece: Piece, runs: int) -> Piece:
         """For use in every round, by so many runs."""
         batch = replace(piece.batch, rows=piece.batch.x)
-        design = Gathered(self._backend, batch, runs) if isinstance(self._backend, Linear) else None
+        design = self._backend.standing(batch, runs) if isinstance(self._backend, Linear) else None
         return replace(piece, batch=batch, design=design)
 
     def keys(self, stream: Callable[[], Stream], count: int) -> Ints | None:

@@ -1,5 +1,6 @@
 """A block's answer against a plain loop over clients, whatever the model and the chunks."""
 
+import weakref
 from dataclasses import replace
 
 import numpy as np
@@ -9,9 +10,10 @@ import torch.nn.functional as F
 from torch import nn
 from zoo import Custom
 
+import fedgd
 from fedgd import loops
 from fedgd.gradient.cohorts import ABSENT
-from fedgd.models import dense
+from fedgd.models import dense, linear, products
 from fedgd.models.copies import Moved
 from fedgd.models.picked import Picked
 from fedgd.node.block import Block
@@ -176,6 +178,36 @@ def test_rows_read_in_place_that_are_not_finite_are_erased(privacy, in_place):
     w = points(block)
     assert_close(block.answer(1, w, np.array([[0, 1, 3]])), looped(block, w, np.array([[0, 3]])))
     assert in_place
+
+
+@pytest.mark.skipif(not products.HAS_ONEDNN, reason="needs oneDNN")
+@pytest.mark.parametrize("way", ["plain", "record clip", "client clip"])
+@pytest.mark.parametrize("chunk_floats", [None, 1500])
+def test_packed_rows_give_the_loops_answer_round_after_round(way, chunk_floats, monkeypatch):
+    monkeypatch.setattr(products, "PREFERS_ONEDNN", True)
+    monkeypatch.setattr(products, "SMALL", 0)
+    monkeypatch.setattr("fedgd.planning.Plan.dtype", np.float32)
+    made = scenario(model=MODELS["softmax"], repeats=15, **WAYS[way])
+    block = block_of(made, chunk_floats=chunk_floats)
+    everyone = np.tile(np.arange(len(SIZES)), (15, 1))
+    for round in (1, 2):
+        w = round * points(block)
+        assert_close(block.answer(round, w, None), looped(block, w, everyone))
+    designs = {type(piece.design) for _, pieces in block._standing_work for piece in pieces}
+    assert designs == {linear.Packed}
+
+
+def test_the_rounds_block_is_freed_before_the_observer_makes_its_own(monkeypatch):
+    alive, most, make = weakref.WeakSet(), [], Block.__init__
+
+    def counted(block, *arguments):
+        alive.add(block)
+        most.append(len(alive))
+        make(block, *arguments)
+
+    monkeypatch.setattr(Block, "__init__", counted)
+    fedgd.run(scenario(model=MODELS["softmax"], privacy=RECORD | {"noise_multiplier": 1.0}))
+    assert most == [1, 1]
 
 
 def test_a_simulation_may_skip_zeros_and_nothing_else_does():
