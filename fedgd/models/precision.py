@@ -1,7 +1,7 @@
 """Float32 with all its bits, whatever the rest of the process has chosen."""
 
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -21,13 +21,18 @@ def _restore(operation: Any, chosen: str) -> None:
 
 
 @contextmanager
-def full_precision(device: torch.device) -> Iterator[None]:
-    """A norm allows for float32's rounding. In TF32 or bfloat16, a long gradient could pass."""
-    with ExitStack() as undo:
-        for operation in _OPERATIONS[device.type]:
-            if (chosen := operation.fp32_precision) not in ("none", "ieee"):
-                undo.callback(_restore, operation, chosen)
-                operation.fp32_precision = "ieee"
-        if torch.is_autocast_enabled(device.type):
-            undo.enter_context(torch.autocast(device.type, enabled=False))
+def _overriding(kind: str, reduced: list[Any]) -> Iterator[None]:
+    with ExitStack() as undo, torch.autocast(kind, enabled=False):
+        for operation in reduced:
+            undo.callback(_restore, operation, operation.fp32_precision)
+            operation.fp32_precision = "ieee"
         yield
+
+
+def full_precision(device: torch.device) -> AbstractContextManager[None]:
+    """A norm allows for float32's rounding. In TF32 or bfloat16, a long gradient could pass."""
+    kind = device.type
+    reduced = [each for each in _OPERATIONS[kind] if each.fp32_precision not in ("none", "ieee")]
+    if reduced or torch.is_autocast_enabled(kind):
+        return _overriding(kind, reduced)
+    return nullcontext()
