@@ -9,7 +9,7 @@ from flwr.clientapp.typing import Mod
 from numpy.typing import NDArray
 
 from fedgd.randomness import Ints
-from fedgd.rounds import wire
+from fedgd.rounds import records, wire
 
 
 class Host(Protocol):
@@ -32,6 +32,6 @@ def client_app(host_of: Callable[[Context], Host], *mods: Mod) -> ClientApp:
     def train(message: Message, context: Context) -> Message:
         round, w, members = wire.read_train_request(message)
         total = host_of(context).answer(round, w, members)
-        return Message(wire.train_reply(round, total), reply_to=message)
+        return records.reply(wire.train_reply(round, total), message)
 
     return app

@@ -98,7 +98,7 @@ class NoisyDescent(Strategy):
                 own = np.where(hosted, members, ABSENT)[:, hosted.any(axis=0)]
             if clients and (own is None or own.size):
                 content = wire.train_request(server_round, arrays, own)
-                messages.append(Message(content, node, MessageType.TRAIN))
+                messages.append(records.request(content, node))
                 self._asked[node] = clients
         return messages
 
