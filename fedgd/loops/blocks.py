@@ -8,7 +8,7 @@ from fedgd.loops.threads import helper
 
 # A tile of 6 rows of lanes fills AVX2's registers, and two abreast keep AVX-512 busy. Two tiles'
 # terms and their panels fit the first cache, and all the panels a fifth of the second.
-TILE, ROWS, TERMS, PANELS = 6, 192, 160, 8
+TILE, ROWS, TERMS, PANELS = 6, 192, 160 if WIDE else 192, 8
 ABREAST = 1 + WIDE
 PAIR, PANEL = 2 * TILE, TERMS * WIDTH
 AHEAD = 64
