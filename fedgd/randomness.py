@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from fedgd import loops
+from fedgd.loops.words import as_signed
 
 Floats = NDArray[Any]
 """Of float64. NumPy's own annotations lose the element type in most arithmetic."""
@@ -22,8 +23,6 @@ Ints = NDArray[Any]
 
 _ZEROS = memoryview(bytes(1 << 16))
 _FROM_ZERO = modes.CTR(bytes(16))
-_FRACTION, _TWO = (1 << 52) - 1, 1 << 62
-"""The bits of a float64's fraction, and those of the number 2."""
 _ROUNDS_AHEAD, _NUMBERS_AHEAD = 16, 1 << 17
 _WORTH_COMPILING = 1 << 16
 
@@ -97,25 +96,21 @@ class Stream:
 
     def signed(self, *shape: int) -> Floats:
         """Uniform on the odd multiples of 2⁻⁵¹ in (−1, 1): Gaussian tails then reach 8.1σ."""
-        bits = self.words(math.prod(shape))
-        bits &= _FRACTION
-        bits |= _TWO | 1
-        values = bits.view("<f8").reshape(shape)
-        values -= 3
-        return values
+        values: Floats = as_signed(self.words(math.prod(shape)))
+        return values.reshape(shape)
 
     def uniform(self, *shape: int) -> Floats:
         """Uniform on (0, 1)."""
         return np.abs(self.signed(*shape))
 
-    def normal(self, *shape: int) -> Tensor:
-        """Standard Gaussian, in float64."""
-        x = torch.from_numpy(self.signed(*shape))
-        if x.numel() < _WORTH_COMPILING * len(self._keys) or not loops.can_take(x, torch.float64):
-            return x.erfinv_().mul_(math.sqrt(2))
-        from fedgd.loops.gaussian import invert
+    def normal(self, *shape: int, dtype: torch.dtype = torch.float64) -> Tensor:
+        """Standard Gaussian. It is computed in float64, and then rounded."""
+        count = math.prod(shape)
+        if count < _WORTH_COMPILING * len(self._keys) or not loops.can_run():
+            return torch.from_numpy(self.signed(*shape)).erfinv_().mul_(math.sqrt(2)).to(dtype)
+        from fedgd.loops.gaussian import gaussians
 
-        return invert(x)
+        return gaussians(torch.from_numpy(self.words(count).reshape(shape)), dtype)
 
     def integers(self, sizes: Ints, count: int) -> Ints:
         """[len(sizes), count]: independent picks below each size."""

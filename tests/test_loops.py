@@ -20,7 +20,7 @@ if not loops.can_take(torch.empty(0)):
     pytest.skip("torch's threads are not OpenMP's here", allow_module_level=True)
 
 from fedgd.loops import convolving, multiplying, narrow, normalising, threads, turning
-from fedgd.loops.gaussian import invert
+from fedgd.loops.gaussian import gaussians
 from fedgd.loops.pooling import pool
 from fedgd.loops.tanh import Tanh
 from fedgd.models import dense
@@ -187,8 +187,13 @@ def test_a_layer_without_inputs_gives_its_bias():
 def test_the_gaussian_is_scipys_from_the_middle_to_the_last_number():
     far = 1 - 2 ** -np.linspace(1, 51, 20_001)
     x = np.concatenate([np.linspace(-1, 1, 200_002)[1:-1], far, -far, 1 - far])
-    got = invert(torch.tensor(x)).numpy()
-    np.testing.assert_allclose(got, math.sqrt(2) * erfinv(x), rtol=1e-14)
+    odd = 2 * np.floor(x * 2**50).astype(np.int64) + 1
+    words = torch.tensor(odd + 2**51 - (np.arange(len(x)) << 52))  # The top bits do not count.
+    got = gaussians(words, torch.float64)
+    np.testing.assert_allclose(got.numpy(), math.sqrt(2) * erfinv(odd / 2**51), rtol=1e-14)
+    assert got.max() > 8.1
+    assert got.min() < -8.1
+    assert torch.equal(gaussians(words, torch.float32), got.float())
 
 
 @quick

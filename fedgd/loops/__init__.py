@@ -39,5 +39,9 @@ def openmp() -> Any:
     return library if hasattr(library, "GOMP_parallel") else None
 
 
-def can_take(x: Tensor, dtype: torch.dtype = torch.float32) -> bool:
-    return _ALLOWED and x.is_cpu and x.dtype == dtype and openmp() is not None
+def can_run() -> bool:
+    return _ALLOWED and openmp() is not None
+
+
+def can_take(x: Tensor) -> bool:
+    return x.is_cpu and x.dtype == torch.float32 and can_run()

@@ -1,15 +1,17 @@
-"""√2·erfinv(x) in float64, within 1e-14 of itself and four times as fast as torch's."""
+"""Gaussians from random words: √2·erfinv(x) in float64, within 1e-14 of itself."""
 
 import math
 from statistics import NormalDist
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 from numpy.polynomial import Chebyshev, Polynomial
 from torch import Tensor
 
 from fedgd.loops.lanes import after, scratch
 from fedgd.loops.threads import helper, run, share
+from fedgd.loops.words import as_signed
 
 EDGE = 0.999
 """Up to here the result is x times a polynomial in the 8th root of 1 − x²."""
@@ -34,8 +36,14 @@ COEFFICIENTS = _fitted(19)
 
 
 class Job(NamedTuple):
-    x: Tensor
+    words: Tensor
+    result: Tensor
     size: int
+    doubles: Tensor = torch.empty(0, dtype=torch.float64, device="cpu")
+    """Only gives `scratch` its type."""
+
+
+_as_signed = helper(as_signed)
 
 
 @helper
@@ -59,20 +67,22 @@ def _tail(x: float) -> float:
 
 def _invert(jobs: Any) -> None:
     p = jobs[0]
-    roots = scratch(p.x, BLOCK)
+    x, roots = scratch(p.doubles, BLOCK), scratch(p.doubles, BLOCK)
     for block in share(-(-p.size // BLOCK)):
-        x, count, far = after(p.x, block * BLOCK), min(BLOCK, p.size - block * BLOCK), 0
+        words, result = after(p.words, block * BLOCK), after(p.result, block * BLOCK)
+        count, far = min(BLOCK, p.size - block * BLOCK), 0
         for i in range(count):
+            x[i] = _as_signed(words[i])
             roots[i] = math.sqrt(math.sqrt(math.sqrt((1 - x[i]) * (1 + x[i]))))
             far += roots[i] < LOWEST
         for i in range(count):
-            x[i] *= 1 if roots[i] < LOWEST else _polynomial(roots[i] - MIDDLE)
+            result[i] = x[i] * _polynomial(roots[i] - MIDDLE)
         for i in range(count if far else 0):
             if roots[i] < LOWEST:
-                x[i] = _tail(x[i])
+                result[i] = _tail(x[i])
 
 
-def invert(x: Tensor) -> Tensor:
-    """In place, for −1 < x < 1."""
-    run(_invert, Job(x, x.numel()))
-    return x
+def gaussians(words: Tensor, dtype: torch.dtype) -> Tensor:
+    result = torch.empty_like(words, dtype=dtype)
+    run(_invert, Job(words, result, words.numel()))
+    return result

@@ -129,8 +129,8 @@ class Block:
 
     def _draw_noise(self, rounds: range) -> Iterable[Tensor]:
         stream = Stream.abreast(self._streams(round)("noise") for round in rounds)
-        noise = stream.normal(len(rounds), self.stack.runs, self.model.size)
-        return noise.to(self._clip.bound).unbind()  # In the block's type, on its device.
+        shape, like = (len(rounds), self.stack.runs, self.model.size), self._clip.bound
+        return stream.normal(*shape, dtype=like.dtype).to(like.device).unbind()
 
     def _summing(
         self, total: Tensor, streams: Streams, cohort: Cohort, clip: Clip | None, noisy: bool
