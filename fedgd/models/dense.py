@@ -63,8 +63,17 @@ def affine(x: Inputs, matrix: Tensor, bias: Tensor | None = None) -> Tensor:
     return result if bias is None else result.add_(bias[:, None])
 
 
-def outer_sums(a: Inputs, g: Tensor, weights: Tensor | None, onto: Tensor | None = None) -> Tensor:
-    """gᵀa as [stacks, outputs, inputs], or added `onto` that. Rows weigh weights[stacks, rows]."""
+def outer_sums(
+    a: Inputs,
+    g: Tensor,
+    weights: Tensor | None,
+    onto: Tensor | None = None,
+    bias: Tensor | None = None,
+) -> Tensor:
+    """gᵀa as [stacks, outputs, inputs], or added `onto` that. Rows weigh weights[stacks, rows].
+
+    The sum of g's rows is added to bias[stacks, outputs].
+    """
     (stacks, rows, inputs), outputs = a.shape, g.shape[2]
     # Cores that share a stack each sum into a matrix of their own. Those may not outgrow the rows.
     copies = -(-torch.get_num_threads() // stacks)
@@ -74,8 +83,13 @@ def outer_sums(a: Inputs, g: Tensor, weights: Tensor | None, onto: Tensor | None
         from fedgd.loops.multiplying import summed
         from fedgd.loops.turning import turned
 
-        return turned(summed(operand, g.contiguous(), weights)[0], onto)
+        parts, g = summed(operand, g.contiguous(), weights)
+        if bias is not None:
+            bias += g.sum(1)
+        return turned(parts, onto)
     g = g if weights is None else g * weights[..., None]
+    if bias is not None:
+        bias += g.sum(1)
     if operand:
         from fedgd.loops import narrow
 

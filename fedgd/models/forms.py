@@ -150,8 +150,9 @@ class Outer(Form):
     def sums(self, weights: Tensor | None, groups: int) -> Tensor:
         return outer_sums(*self._factors(weights, groups)).reshape(len(self.g), groups, -1)
 
-    def add_to(self, target: Tensor, weights: Tensor | None) -> None:
-        outer_sums(*self._factors(weights, 1), target.view(len(self.g), -1, self.a.shape[3]))
+    def add_to(self, target: Tensor, weights: Tensor | None, bias: Tensor | None = None) -> None:
+        """The same pass adds the bias's weighted sum to bias[runs, outputs]."""
+        outer_sums(*self._factors(weights, 1), target.view(len(self.g), -1, self.a.shape[3]), bias)
 
     def without(self, erased: Tensor) -> Form:
         a, g = (t.masked_fill(erased[..., None, None], 0) for t in (whole(self.a), self.g))

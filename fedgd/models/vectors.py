@@ -7,7 +7,7 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from fedgd.models.forms import Dense, Form
+from fedgd.models.forms import Dense, Form, Outer
 
 Places = Mapping[str, slice]
 """Where each part lies in a flat vector, in order."""
@@ -61,5 +61,10 @@ class Vectors:
 
     def add_to(self, target: Tensor, weights: Tensor | None) -> None:
         """Add the weighted sum of all owners to target[runs, d]."""
+        targets = {name: target[:, self.places[name]] for name in self.forms}
+        names = {id(form): name for name, form in self.forms.items()}
         for name, form in self.forms.items():
-            form.add_to(target[:, self.places[name]], weights)
+            if isinstance(form, Outer) and id(form.bias) in names:
+                form.add_to(targets.pop(name), weights, targets.pop(names[id(form.bias)]))
+        for name, own in targets.items():
+            self.forms[name].add_to(own, weights)
