@@ -19,7 +19,7 @@ from fedgd.loops.threads import helper, run, share
 
 ROWS_OF_A_TASK = 8 * ROWS
 _ROWS_KNOWN, _TERMS_KNOWN, _ALL_PANELS = ROWS + AHEAD, TERMS + 2 * AHEAD, PANELS * PANEL
-_NOTHING = torch.empty(0, dtype=torch.float32, device="cpu")
+NOTHING = torch.empty(0, dtype=torch.float32, device="cpu")
 
 
 class Axis(NamedTuple):
@@ -58,10 +58,10 @@ class Product(NamedTuple):
     parts: int
     """How many tasks share a stack's records."""
     skipping: bool
-    start: Tensor = _NOTHING
+    start: Tensor = NOTHING
     """[stacks, columns]. If `summed`, it is [stacks, parts, columns] and gets b's sums instead."""
     started: bool = False
-    weights: Tensor = _NOTHING
+    weights: Tensor = NOTHING
     """[stacks, terms]: they multiply b."""
     weighted: bool = False
     turned: bool = False
@@ -209,7 +209,7 @@ def times(
         *_pieces(c_columns.table),
         parts=parts_of(a, -(-rows // ROWS_OF_A_TASK)),
         skipping=MAY_SKIP_ZEROS.get(),
-        start=_NOTHING if start is None else start.contiguous(),
+        start=NOTHING if start is None else start.contiguous(),
         started=start is not None,
         turned=turned,
         overlapping=into is not None,
@@ -239,7 +239,7 @@ def summed(a: Operand, g: Tensor, weights: Tensor | None = None) -> tuple[Tensor
         parts=parts,
         skipping=MAY_SKIP_ZEROS.get(),
         start=g.new_empty(stacks, parts, columns),
-        weights=_NOTHING if weights is None else weights.contiguous(),
+        weights=NOTHING if weights is None else weights.contiguous(),
         weighted=weights is not None,
         summed=True,
     )

@@ -11,7 +11,7 @@ from torch import Tensor
 from fedgd.loops import WIDE
 from fedgd.loops.blocks import put
 from fedgd.loops.lanes import WIDTH, after, every, fetch, load, scratch, store, total
-from fedgd.loops.multiplying import Operand, offsets, parts_of, records_of
+from fedgd.loops.multiplying import NOTHING, Operand, offsets, parts_of, records_of
 from fedgd.loops.threads import helper, run, share
 
 # A tile's sums and their factors fill the registers. Past the last column it repeats that one.
@@ -28,6 +28,8 @@ class Job(NamedTuple):
     columns: int
     parts: int
     """How many tasks share a stack's rows."""
+    start: Tensor = NOTHING
+    """[stacks, columns]: what the product's sums begin with."""
 
 
 @helper
@@ -67,7 +69,8 @@ def _dots(jobs: Any) -> None:
                     for j in range(COLUMNS):
                         if row + i < end and j <= last:
                             found = total(load(sums, j * SPAN + i * WIDTH, WIDTH))
-                            p.c[(row + i) * p.columns + column + j] = found
+                            start = p.start[stack * p.columns + column + j]
+                            p.c[(row + i) * p.columns + column + j] = start + found
 
 
 @helper
@@ -107,12 +110,15 @@ def _sums(jobs: Any) -> None:
                         _sum_tile(p, after(a.values, k), terms - k, rows, block, column, c)
 
 
-def times(a: Operand, b: Tensor) -> Tensor:
-    """a @ b[stacks, a's short axis, columns], as [stacks, rows, columns]."""
+def times(a: Operand, b: Tensor, start: Tensor | None = None) -> Tensor:
+    """start[stacks, columns] + a @ b[stacks, a's short axis, columns]: [stacks, rows, columns]."""
     stacks, terms, columns = b.shape
     assert (stacks, terms, 1) == (a.stacks, a.short.length, a.places)
     c = b.new_empty(stacks, a.records, columns)
-    run(_dots, Job(a, F.pad(b.mT, (0, -terms % WIDTH)).contiguous(), c, columns, parts_of(a)))
+    start = b.new_zeros(stacks, columns) if start is None else start.contiguous()
+    assert start.shape == (stacks, columns)
+    padded = F.pad(b.mT, (0, -terms % WIDTH)) if terms % WIDTH else b.mT
+    run(_dots, Job(a, padded.contiguous(), c, columns, parts_of(a), start))
     return c
 
 

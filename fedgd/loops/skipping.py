@@ -51,10 +51,10 @@ def _masks_across(b: Any, terms: Any, count: int, masks: Any) -> None:
         for i in range(WIDTH):
             masks[row + i] = 0
         for first in range(0, count, 16):
-            number = every(0)
-            for k in range(min(first + 16, count) - 1, first - 1, -1):
-                values = load(a, terms[k], b.height - row)
-                number += number + where(values != every(0), every(1), every(0))
+            number, bit = every(0), every(1)
+            for k in range(first, min(first + 16, count)):
+                number += where(load(a, terms[k], b.height - row) != every(0), bit, every(0))
+                bit += bit
             store(numbers, 0, WIDTH, number)
             for i in range(WIDTH):
                 masks[row + i] |= int(numbers[i]) << first

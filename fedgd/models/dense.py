@@ -55,11 +55,9 @@ def affine(x: Inputs, matrix: Tensor, bias: Tensor | None = None) -> Tensor:
     if operand := _operand(x, matrix.shape[2]):
         from fedgd.loops import multiplying, narrow
 
-        if not _is_narrow(*matrix.shape[1:]):
-            return multiplying.times(operand, matrix, bias)
-        result = narrow.times(operand, matrix)
-    else:
-        result = product(whole(x), matrix).contiguous()
+        times = narrow.times if _is_narrow(*matrix.shape[1:]) else multiplying.times
+        return times(operand, matrix, bias)
+    result = product(whole(x), matrix).contiguous()
     return result if bias is None else result.add_(bias[:, None])
 
 

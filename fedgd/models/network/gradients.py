@@ -48,23 +48,28 @@ class NetworkGradients(Gradients):
         self._shape = (runs, *batch.y.shape[1:])
         self._records: Vectors | None = None
         """Each record's own gradient, if that was asked for."""
-        self._factors = like.new_ones(())
+        self._like = like
+        self._factors: Tensor | None = None
 
     def _flat(self, weights: Tensor) -> Tensor:
-        return weights.to(self._factors).expand(self._shape).flatten(1)
+        return weights.to(self._like).expand(self._shape).flatten(1)
+
+    def _rescaled(self, values: Tensor) -> Tensor:
+        return values if self._factors is None else values * self._factors
 
     def _each_record(self) -> Vectors:
         if self._records is None:
-            ones = self._flat(self._factors)
-            self._records = self._backward(ones, ones.shape[1]).for_norms()
+            runs, units, rows = self._shape
+            ones = self._like.new_ones(runs, units * rows)
+            self._records = self._backward(ones, units * rows).for_norms()
         return self._records
 
     def record_norms(self) -> Tensor:
-        return self._each_record().norms().view(self._shape) * self._factors
+        return self._rescaled(self._each_record().norms().view(*self._shape))
 
     def rescale(self, factors: Tensor) -> None:
         self._records = self._each_record().erasing(self._flat(factors))
-        self._factors = self._factors * factors
+        self._factors = self._rescaled(factors)
 
     def messages(self, weights: Tensor) -> Vectors:
         units = self._shape[1]
@@ -73,7 +78,7 @@ class NetworkGradients(Gradients):
             return _by_stretch(self._backward(self._flat(weights), self._shape[2]), self._batch)
         if self._records is None:
             return self._backward(self._flat(weights), units)
-        sums = self._records.sums(self._flat(weights * self._factors), units)
+        sums = self._records.sums(self._flat(self._rescaled(weights)), units)
         return Vectors.of(sums, self._records.places)
 
     def add_to(self, target: Tensor, weights: Tensor) -> None:
@@ -81,4 +86,4 @@ class NetworkGradients(Gradients):
             owners = self._shape[1] if self._mixes_rows else 1
             self._backward(self._flat(weights), owners).add_to(target, None)
         else:
-            self._records.add_to(target, self._flat(weights * self._factors))
+            self._records.add_to(target, self._flat(self._rescaled(weights)))
