@@ -60,7 +60,7 @@ def test_the_real_mechanisms_pass(settings):
 @pytest.mark.parametrize("settings", MECHANISMS)
 def test_halved_noise_is_caught(settings, monkeypatch):
     normal = Stream.normal
-    monkeypatch.setattr(Stream, "normal", lambda self, *shape: normal(self, *shape) / 2)
+    monkeypatch.setattr(Stream, "normal", lambda *args, **kwargs: normal(*args, **kwargs) / 2)
     assert not fedgd.audit(SCENARIO, settings)["passed"]
 
 
