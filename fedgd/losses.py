@@ -39,6 +39,20 @@ class Loss(ABC):
         yield self
 
 
+class Binary(Loss):
+    """A function of the margin, so a row of class 1 counts as its negative would in class 0."""
+
+    task = "binary"
+
+    @abstractmethod
+    def slope_in_class_0(self, scores: Tensor) -> Tensor:
+        """It may overwrite the scores."""
+
+    def slope(self, scores: Tensor, y: Tensor) -> Tensor:
+        signs = 1 - 2 * y
+        return self.slope_in_class_0(scores.mul_(signs)).mul_(signs)
+
+
 def _margins(scores: Tensor, y: Tensor) -> Tensor:
     return scores * (2 * y - 1)
 
@@ -75,16 +89,19 @@ class Huber(Loss):
         return self.threshold
 
 
-class Logistic(Loss):
+class Logistic(Binary):
     """ln(1 + exp(−margin))"""
 
-    task, curvature = "binary", (0.0, 1 / 4)
+    curvature = (0.0, 1 / 4)
 
     def value(self, scores: Tensor, y: Tensor) -> Tensor:
         return F.logsigmoid(_margins(scores, y)).neg_()
 
+    def slope_in_class_0(self, scores: Tensor) -> Tensor:
+        return scores.sigmoid_()
+
     def slope(self, scores: Tensor, y: Tensor) -> Tensor:
-        return scores.sigmoid_().sub_(y)
+        return self.slope_in_class_0(scores).sub_(y)
 
     def slope_bound(self, residual_bound: float) -> float:
         return 1.0
@@ -109,10 +126,10 @@ class Softmax(Loss):
 
 
 @dataclass(frozen=True)
-class Hinge(Loss):
+class Hinge(Binary):
     """max(0, 1 − margin). A positive width rounds the kink off from below."""
 
-    task, curvature = "binary", (0.0, math.inf)
+    curvature = (0.0, math.inf)
     width: float = 0.0
 
     def _active(self, shortfall: Tensor) -> Tensor:
@@ -125,8 +142,8 @@ class Hinge(Loss):
         active = self._active(shortfall)
         return active * (shortfall - active * (self.width / 2))
 
-    def slope(self, scores: Tensor, y: Tensor) -> Tensor:
-        return self._active(1 - _margins(scores, y)).mul_(1 - 2 * y)
+    def slope_in_class_0(self, scores: Tensor) -> Tensor:
+        return self._active(scores.add_(1))
 
     def slope_bound(self, residual_bound: float) -> float:
         return 1.0
@@ -135,17 +152,17 @@ class Hinge(Loss):
         return (Hinge(10.0**-digits) for digits in range(1, 8))
 
 
-class Sigmoid(Loss):
+class Sigmoid(Binary):
     """1/(1 + exp(margin)), which is not convex"""
 
-    task, convex, curvature = "binary", False, (0.0, 1 / (6 * math.sqrt(3)))
+    convex, curvature = False, (0.0, 1 / (6 * math.sqrt(3)))
 
     def value(self, scores: Tensor, y: Tensor) -> Tensor:
         return torch.sigmoid(-_margins(scores, y))
 
-    def slope(self, scores: Tensor, y: Tensor) -> Tensor:
+    def slope_in_class_0(self, scores: Tensor) -> Tensor:
         chance = scores.sigmoid_()
-        return chance.mul_(1 - chance).mul_(1 - 2 * y)
+        return chance.mul_(1 - chance)
 
     def slope_bound(self, residual_bound: float) -> float:
         return 1 / 4

@@ -3,6 +3,8 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -12,7 +14,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from fedgd.data.federation import Facts, Rows
-from fedgd.losses import Loss
+from fedgd.losses import Binary, Loss
 from fedgd.models.base import Batch, Constants, Evaluation, Gradients, Model
 from fedgd.models.dense import affine, outer_sums, worth_reading_in_place
 from fedgd.models.forms import squares
@@ -26,6 +28,9 @@ EVALUATION_FLOATS = 1 << 20
 IN_PLACE = 1 << 21
 """Gathering fewer numbers costs less, over a usual run, than Numba's start."""
 
+Slope = Callable[[Tensor], Tensor]
+"""From a batch's scores to the loss's derivative in them."""
+
 
 class Design(ABC):
     """A batch laid out for the products of so many runs.
@@ -33,11 +38,10 @@ class Design(ABC):
     One that is used round after round also keeps what it derives from a clip and from weights.
     """
 
-    def __init__(self, model: Linear, batch: Batch, runs: int) -> None:
+    def __init__(self, model: Linear, batch: Batch, runs: int, slope: Slope) -> None:
         assert batch.norms is not None
-        self.norms, self._loss, self.width = batch.norms, model.loss, model.width
+        self.norms, self._slope, self.width = batch.norms, slope, model.width
         self.groups, self.units, self.rows = batch.y.shape
-        self._y = batch.y.reshape(self.groups, 1, -1)
         self._count = runs * model.outputs // self.groups
         """How many scores a row has."""
         self._scored = (runs, model.outputs, self.units * self.rows)
@@ -56,12 +60,12 @@ class Design(ABC):
         """Add the weighted sum of all records to target[runs, size]."""
 
     def gradients(self, w: Tensor) -> LinearGradients:
-        return LinearGradients(self._loss.slope(self._scores(w).view(*self._scored), self._y), self)
+        return LinearGradients(self._slope(self._scores(w).view(*self._scored)), self)
 
     def limits(self, bound: Tensor) -> tuple[Tensor, Tensor]:
         """The least and the greatest slope that keep each record's gradient within the bound."""
         if self._limits is None or self._limits[0] is not bound:
-            limit = bound / self.norms.reshape(self._y.shape)
+            limit = bound / self.norms.reshape(self.groups, 1, -1)
             self._limits = bound, -limit, limit
         return self._limits[1:]
 
@@ -69,8 +73,8 @@ class Design(ABC):
 class Gathered(Design):
     """The rows lie side by side, for the libraries' products."""
 
-    def __init__(self, model: Linear, batch: Batch, runs: int) -> None:
-        super().__init__(model, batch, runs)
+    def __init__(self, model: Linear, batch: Batch, runs: int, slope: Slope) -> None:
+        super().__init__(model, batch, runs, slope)
         self._x = batch.x
         self._flat = self._x.flatten(1, 2)
         self._narrow = self.groups == 1 and self._count < NARROW
@@ -107,8 +111,8 @@ class Gathered(Design):
 class Packed(Gathered):
     """Rows that all runs share round after round, laid out once for oneDNN."""
 
-    def __init__(self, model: Linear, batch: Batch, runs: int) -> None:
-        super().__init__(model, batch, runs)
+    def __init__(self, model: Linear, batch: Batch, runs: int, slope: Slope) -> None:
+        super().__init__(model, batch, runs, slope)
         self._score = onednn_packed(self._flat[0].T, self._count)
         self._sum: tuple[Tensor, Callable[[Tensor], Tensor]] | None = None
 
@@ -125,8 +129,8 @@ class Packed(Gathered):
 class InPlace(Design):
     """The rows stay where the block keeps them, for the compiled products."""
 
-    def __init__(self, model: Linear, batch: Batch, runs: int) -> None:
-        super().__init__(model, batch, runs)
+    def __init__(self, model: Linear, batch: Batch, runs: int, slope: Slope) -> None:
+        super().__init__(model, batch, runs, slope)
         self._x = batch.rows.reshape(self.groups, -1, self.width)
 
     def _scores(self, w: Tensor) -> Tensor:
@@ -217,13 +221,20 @@ class Linear(Model):
         rows = batch.rows
         large = isinstance(rows, Picked) and rows.shape.numel() >= IN_PLACE
         design = InPlace if large and worth_reading_in_place(rows) else Gathered
-        return design(self, batch, len(w)).gradients(w)
+        return design(self, batch, len(w), self._slope(batch)).gradients(w)
+
+    def _slope(self, batch: Batch) -> Slope:
+        return partial(self.loss.slope, y=batch.y.reshape(len(batch.y), 1, -1))
 
     def standing(self, batch: Batch, runs: int) -> Design:
-        """For use in every round. Packing copies the rows, so they must be the smaller side."""
-        count = runs * self.outputs
-        packs = len(batch.x) == 1 and self.width < count and worth_packing(batch.x, count)
-        return (Packed if packs else Gathered)(self, batch, runs)
+        """For use in every round. Rows that are the smaller side may be copied to save passes."""
+        count, slope = runs * self.outputs, self._slope(batch)
+        may_copy = len(batch.x) == 1 and self.width < count
+        if may_copy and isinstance(self.loss, Binary):
+            batch = replace(batch, rows=batch.x * (1 - 2 * batch.y[..., None]))
+            slope = self.loss.slope_in_class_0
+        packs = may_copy and worth_packing(batch.x, count)
+        return (Packed if packs else Gathered)(self, batch, runs, slope)
 
     def scores(self, w: Floats, x: NDArray[Any]) -> Iterator[tuple[slice, Tensor, Tensor]]:
         """In float64, a chunk at a time: which rows, their features, and [runs, outputs, rows]."""

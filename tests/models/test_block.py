@@ -218,10 +218,12 @@ def test_a_simulation_may_skip_zeros_and_nothing_else_does():
 
 
 @pytest.mark.parametrize("repeats", [1, RUNS, 64])
-def test_what_standing_rows_keep_serves_later_rounds_and_the_probe(repeats):
+@pytest.mark.parametrize("model", ["logistic", "hinge", "sigmoid"])
+@pytest.mark.parametrize("terms", [RECORD | {"clip": 0.2}, CLIENT | {"clip": 0.1}])
+def test_what_standing_rows_keep_serves_later_rounds_and_the_probe(repeats, model, terms):
     data = {"source": [(x, y % 2) for x, y in clients()], "scale": "none", "test_fraction": 0.0}
     data["categories"] = {"y": [0, 1]}
-    block = block_of(scenario(data=data, repeats=repeats, privacy=RECORD | {"clip": 0.3}))
+    block = block_of(scenario(data=data, repeats=repeats, model={"name": model}, privacy=terms))
     everyone = np.tile(np.arange(len(SIZES)), (repeats, 1))
     for round in (1, 2, 3):
         w = round * points(block)
