@@ -119,7 +119,9 @@ def test_a_dense_layers_products(stacks, rows, inputs, outputs, share, ways):
     matrix, weights = whole(stacks, outputs, inputs, seed=2).mT, whole(stacks, rows, seed=3)
     bias, room = whole(stacks, outputs, seed=4), whole(stacks, outputs * inputs + 2, seed=5)
     want = room.clone()
-    want[:, 1:-1] += (sums := (g * weights[..., None] if biased else g).mT @ x).flatten(1)
+    weighted, biases = g * weights[..., None] if biased else g, whole(stacks, 2, outputs, seed=6)
+    want[:, 1:-1] += (sums := weighted.mT @ x).flatten(1)
+    want_biases = biases + torch.stack([weighted.sum(1), 0 * bias], 1)
     given = Picked(table, index) if picked else x
     with zeros_skipped(skipping), pytest.MonkeyPatch.context() as patch:
         patch.setattr(dense, "_suits_the_loop", lambda *_: True)
@@ -128,11 +130,12 @@ def test_a_dense_layers_products(stacks, rows, inputs, outputs, share, ways):
         )
         operand = dense._operand(given, outputs)
         onto = room[:, 1:-1].view(stacks, outputs, inputs) if adding else None
-        found = dense.outer_sums(given, g, weights if biased else None, onto)
+        found = dense.outer_sums(given, g, weights if biased else None, onto, biases[:, 0])
         both = turning.turned(multiplying.summed(operand, g, weights)[0], None)
     assert torch.equal(both, (g * weights[..., None]).mT @ x)
     assert torch.equal(got, x @ matrix + biased * bias[:, None])
     assert torch.equal(room, want) if adding else torch.equal(found, sums)
+    assert torch.equal(biases, want_biases)
 
 
 @settings(quick, max_examples=150)
@@ -144,6 +147,8 @@ def test_the_products_for_a_few_columns(stacks, rows, inputs, outputs):
     matrix, g = whole(stacks, inputs, outputs, seed=1), whole(stacks, rows, outputs, seed=2)
     operand = dense._operand(Picked(table, index), outputs)
     assert torch.equal(narrow.times(operand, matrix), table[index] @ matrix)
+    start = whole(stacks, outputs, seed=3)
+    assert torch.equal(narrow.times(operand, matrix, start), table[index] @ matrix + start[:, None])
     assert torch.equal(narrow.summed(operand, g), g.mT @ table[index])
 
 
