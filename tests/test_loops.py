@@ -194,7 +194,7 @@ def test_the_gaussian_is_scipys_from_the_middle_to_the_last_number():
     x = np.concatenate([np.linspace(-1, 1, 200_002)[1:-1], far, -far, 1 - far])
     odd = 2 * np.floor(x * 2**50).astype(np.int64) + 1
     words = torch.tensor(odd + 2**51 - (np.arange(len(x)) << 52))  # The top bits do not count.
-    got = gaussians(words, torch.float64)
+    got = gaussians(words.clone(), torch.float64)
     np.testing.assert_allclose(got.numpy(), math.sqrt(2) * erfinv(odd / 2**51), rtol=1e-14)
     assert got.max() > 8.1
     assert got.min() < -8.1

@@ -83,6 +83,7 @@ def _invert(jobs: Any) -> None:
 
 
 def gaussians(words: Tensor, dtype: torch.dtype) -> Tensor:
-    result = torch.empty_like(words, dtype=dtype)
+    """Those of float64 take the words' memory."""
+    result = words.view(dtype) if dtype == torch.float64 else torch.empty_like(words, dtype=dtype)
     run(_invert, Job(words, result, words.numel()))
     return result
