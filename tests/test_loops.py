@@ -162,6 +162,16 @@ def test_the_tiles_of_the_other_register_width_too(cores):
 
 
 @pytest.mark.parametrize("skipping", [False, True])
+def test_a_long_sum_of_equal_records_does_not_drift(skipping):
+    """Added one by one, they would be off by a thousandth."""
+    table, rows = torch.eye(1, 64) * 0.7, 100_000
+    with zeros_skipped(skipping):
+        a = Picked(table, torch.zeros(1, rows, dtype=torch.int64))
+        sums = dense.outer_sums(a, torch.ones(1, rows, 64), None)
+    assert sums[0, :, 0].tolist() == pytest.approx([0.7 * rows] * 64, rel=2e-5)
+
+
+@pytest.mark.parametrize("skipping", [False, True])
 def test_zeros_are_skipped_only_where_that_was_allowed(skipping):
     """Zero times infinity shows whether a term was taken."""
     table, matrix = thinned(whole(300, 128), 0.1), whole(1, 128, 64)

@@ -71,25 +71,15 @@ def _fetch_next(b: Any, terms: Any, row: int) -> None:
 
 
 @helper
-def _line(a: Any, terms: Any, mask: int, panels: Any, sums: Any) -> Any:
+def _line(a: Any, terms: Any, mask: int, panels: Any) -> Any:
     """Panels past the block's last hold anything, and their sums are not stored."""
-    s0, s1, s2, s3 = sums
+    s0 = s1 = s2 = s3 = every(0)
     while mask:
         k, mask = lowest(mask), mask & (mask - 1)
         value, b = every(a[terms[k]]), after(panels, k * WIDTH)
         s0, s1 = s0 + value * load(b, 0, WIDTH), s1 + value * load(b, PANEL, WIDTH)
         s2, s3 = s2 + value * load(b, 2 * PANEL, WIDTH), s3 + value * load(b, 3 * PANEL, WIDTH)
     return s0, s1, s2, s3
-
-
-@helper
-def _add_line(a: Any, terms: Any, mask: int, panels: Any, c: Any) -> None:
-    """To whole pieces that lie side by side."""
-    s0, s1 = load(c, 0, WIDTH), load(c, WIDTH, WIDTH)
-    s2, s3 = load(c, 2 * WIDTH, WIDTH), load(c, 3 * WIDTH, WIDTH)
-    totals = _line(a, terms, mask, panels, (s0, s1, s2, s3))
-    for j in range(ABREAST):
-        store(c, j * WIDTH, WIDTH, totals[j])
 
 
 @helper
@@ -102,7 +92,7 @@ def _side_by_side(pieces: Any) -> bool:
 
 @helper
 def by_lines(b: Any) -> None:
-    masks, zero = scratch(b.terms, _ROOM), every(0)
+    masks = scratch(b.terms, _ROOM)
     for first in range(0, b.depth, BITS):
         terms, count = after(b.terms, first), min(BITS, b.depth - first)
         if b.across:
@@ -117,12 +107,10 @@ def by_lines(b: Any) -> None:
             for row in range(b.height):
                 if b.scattered and piece + ABREAST >= b.many:
                     _fetch_next(b, terms, row)
-                a, at = after(b.a, b.a_rows[row]), b.c_rows[row]
-                if plain:
-                    _add_line(a, terms, masks[row], own, after(c, at))
-                    continue
-                totals = _line(a, terms, masks[row], own, (zero, zero, zero, zero))
+                totals, at = _line(after(b.a, b.a_rows[row]), terms, masks[row], own), b.c_rows[row]
                 for j in range(ABREAST):
-                    if j < many:
+                    if plain:  # Compiled without the checks.
+                        put(c, at + j * WIDTH, WIDTH, totals[j], True)
+                    elif j < many:
                         total = totals[j] if first else totals[j] + beginning(b, piece + j)
                         put(b.c, at + pieces[3 * j + 1], pieces[3 * j + 2], total, adding)
