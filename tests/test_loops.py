@@ -163,7 +163,7 @@ def test_the_tiles_of_the_other_register_width_too(cores):
 
 @pytest.mark.parametrize("skipping", [False, True])
 def test_a_long_sum_of_equal_records_does_not_drift(skipping):
-    """Added one by one, they would be off by a thousandth."""
+    """Added one by one, they would be off by up to 5e-4."""
     table, rows = torch.eye(1, 64) * 0.7, 100_000
     with zeros_skipped(skipping):
         a = Picked(table, torch.zeros(1, rows, dtype=torch.int64))
