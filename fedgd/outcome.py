@@ -179,7 +179,9 @@ class Outcome:
         if clips:
             found["clipping"] = asdict(probe.clipping([*points.values()]))
             found["clipping"]["bias_bound"] = plan.problem.bias
-        if linear and not (probe.too_rare or probe.too_dear):
+        if linear and probe.obstacle:
+            found["unbiasedness"] = {"verdict": "not tested", "reason": probe.obstacle}
+        elif linear:
             tests = {name: probe.unbiasedness(pooled, w) for name, w in points.items()}
             detected = any(test.detected for test in tests.values())
             found["unbiasedness"] = {name: asdict(test) for name, test in tests.items()}

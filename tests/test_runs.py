@@ -24,6 +24,7 @@ from fedgd.gradient.cohorts import Cohorts
 from fedgd.gradient.perturbations import Gaussian
 from fedgd.observer.bias import Probe
 from fedgd.randomness import Randomness
+from fedgd.reporting.findings import as_text
 from fedgd.rounds import wire
 from fedgd.rounds.descent import Descent
 from fedgd.rounds.server import NoisyDescent
@@ -308,6 +309,14 @@ def test_rounding_never_violates_a_bound_that_falls_to_nothing(condition):
 def test_a_dropout_too_rare_to_be_drawn_is_not_taken_for_a_bias():
     summary = train(toy(), {"clients.dropout": 1e-5, "model.l2": 0.1, "rounds": 10})[1].summary
     assert summary["guarantee"]["verdict"] == "holds"
+    assert "not tested: a heavy client is heard, or missed, too seldom" in as_text(summary)
+
+
+def test_a_bias_test_that_would_outlast_the_run_says_that_it_was_not_made(monkeypatch):
+    monkeypatch.setattr("fedgd.observer.bias.FLOPS", 1)
+    short, long = (train(toy(), {"rounds": n, "repeats": 2})[1].summary for n in (159, 160))
+    assert "not tested: its draws would take too long" in as_text(short)
+    assert long["unbiasedness"]["verdict"] == "no bias detected"
 
 
 def test_a_mean_over_rounds_is_not_taken_from_a_fixed_grid():

@@ -154,7 +154,7 @@ def test_any_scenario_runs_or_is_refused_and_no_true_bound_is_violated(
         entry["verdict"] for entry in [summary["second_moment"], *summary["bounds"]]
     }
     if summary["guarantee"]["bound"] is not None and summary["unbiasedness"]:
-        assert summary["unbiasedness"]["verdict"] == "no bias detected"
+        assert summary["unbiasedness"]["verdict"] in ("no bias detected", "not tested")
     if privacy and privacy["epsilon"] < math.inf:
         assert summary["privacy"]["epsilon"] <= privacy["epsilon"]
 

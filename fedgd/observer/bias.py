@@ -28,7 +28,7 @@ class Probe:
     def __init__(self, plan: Plan, rows: Rows) -> None:
         cost = cost_of_a_draw(plan)
         self.draws = int(np.clip(FLOPS / cost, MIN_DRAWS, MAX_DRAWS))
-        self.too_dear = MIN_DRAWS * cost > FLOPS and plan.rounds * plan.repeats < 8 * MIN_DRAWS
+        self._too_dear = MIN_DRAWS * cost > FLOPS and plan.rounds * plan.repeats < 8 * MIN_DRAWS
         """Whether the fewest draws are slow, and would add over a quarter to the run's own."""
         runs = int(np.clip(FLOPS / 10 / cost, 1, 100))
         self.plan, self._round = plan, 0
@@ -44,11 +44,13 @@ class Probe:
         return np.concatenate([self._source.gradients(*self._next(w)) for _ in turns])
 
     @property
-    def too_rare(self) -> bool:
-        """Whether a heavy client is heard, or missed, too seldom for a t-test to be valid."""
+    def obstacle(self) -> str | None:
+        """Why the test for bias is not made, if it is not."""
         cohorts = self.plan.estimator.cohorts
         heard, seen = cohorts.rate * cohorts.survival, self.draws / 2 / cohorts.shares.max()
-        return bool(seen * heard < 10 or 0 < seen * (1 - heard) < 10)
+        if seen * heard < 10 or 0 < seen * (1 - heard) < 10:
+            return "a heavy client is heard, or missed, too seldom for a valid t-test"
+        return "its draws would take too long beside so short a run" if self._too_dear else None
 
     def unbiasedness(self, objective: Objective, w: Floats) -> BiasTest:
         """Unless a clip explains it, a rejection must repeat, so it is false with chance 1e-6."""

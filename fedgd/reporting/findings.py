@@ -149,6 +149,8 @@ def _forecast(s: Summary) -> Finding | None:
 def _bias(s: Summary) -> Finding | None:
     if not (test := s.get("unbiasedness")):
         return None
+    if "reason" in test:
+        return Finding("E g = ∇f", f"{test['verdict']}: {test['reason']}.")
     error = max(test[point]["standard_error"] for point in ("start", "end"))
     precision = f"standard error {error:.2g}" if s["constants"]["variance"] != 0 else "g is exact"
     text = f"{test['verdict']}, testing at the start and the end ({precision})."
