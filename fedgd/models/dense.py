@@ -81,9 +81,9 @@ def outer_sums(
         from fedgd.loops.multiplying import summed
         from fedgd.loops.turning import turned
 
-        parts, g = summed(operand, g.contiguous(), weights)
+        parts, biases = summed(operand, g.contiguous(), weights)
         if bias is not None:
-            bias += g.sum(1)
+            bias += biases.sum(1)
         return turned(parts, onto)
     g = g if weights is None else g * weights[..., None]
     if bias is not None:

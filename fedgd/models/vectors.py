@@ -64,7 +64,8 @@ class Vectors:
         targets = {name: target[:, self.places[name]] for name in self.forms}
         names = {id(form): name for name, form in self.forms.items()}
         for name, form in self.forms.items():
-            if isinstance(form, Outer) and id(form.bias) in names:
+            # At several places a bias's terms may cancel, so only its measured sum is safe.
+            if isinstance(form, Outer) and form.g.shape[2] == 1 and id(form.bias) in names:
                 form.add_to(targets.pop(name), weights, targets.pop(names[id(form.bias)]))
         for name, own in targets.items():
             self.forms[name].add_to(own, weights)

@@ -462,3 +462,33 @@ def test_a_client_that_is_not_finite_is_erased_from_a_shared_call(spoilt):
     block = Block(Stack([plan]), federation.train, range(len(SIZES)), Randomness(0))
     w, others = points(block), np.delete(np.arange(len(SIZES)), spoilt)[None]
     assert_close(block.answer(1, w, None), looped(block, w, others))
+
+
+class Twins(nn.Module):
+    """On a row of zeros, the gradients at its two places are huge and cancel in the bias."""
+
+    def __init__(self):
+        super().__init__()
+        self.each, self.out = nn.Linear(FEATURES // 2, 32), nn.Linear(32, 3)
+
+    def forward(self, x):
+        left, right = self.each(x.view(len(x), 2, -1)).unbind(1)
+        return self.out(F.normalize(left - right) + left + right)
+
+
+@pytest.mark.parametrize("rows", [50, 1000, 8192])
+def test_a_record_whose_terms_cancel_moves_the_sum_by_no_more_than_the_clip(rows):
+    rng = np.random.default_rng(0)
+    x, y = rng.normal(size=(rows, FEATURES)), rng.choice(3, rows, p=[0.8, 0.1, 0.1])
+    data = {"source": [(x, y)], "scale": "none", "test_fraction": 0.0}
+    data["categories"] = {"y": [0, 1, 2]}
+    made = scenario(data=data, model={"name": Twins}, privacy=RECORD | {"delta": 1e-5}, repeats=1)
+
+    def answer(record):
+        plan, federation = prepare(made)
+        federation.train.x[rows // 2 - 10] = record
+        block = Block(Stack([plan]), federation.train, range(1), Randomness(0))
+        return block.answer(1, plan.model.start()[None], None)
+
+    moved = rows * np.linalg.norm(answer(0) - answer(np.nan))  # The second is erased.
+    assert 0 < moved < 1.001 * RECORD["clip"]
