@@ -7,7 +7,8 @@ from fedgd.loops.lanes import PAGE, WIDTH, after, every, fetch, load, scratch, s
 from fedgd.loops.threads import helper
 
 # A tile of 6 rows of lanes fills AVX2's registers, and two abreast keep AVX-512 busy. Two tiles'
-# terms and their panels fit the first cache, and all the panels a fifth of the second.
+# terms and their panels fit the first cache, and all the panels a fifth of the second. With AVX2
+# the terms make whole masks, for skipping zeros.
 TILE, ROWS, TERMS, PANELS = 6, 192, 160 if WIDE else 192, 8
 ABREAST = 1 + WIDE
 PAIR, PANEL = 2 * TILE, TERMS * WIDTH
