@@ -36,6 +36,7 @@ def test_direct_messages_are_flowers_own(monkeypatch):
     assert_same(records.request(content, 7), Message(content, 7, MessageType.TRAIN))
 
     asked = Message(content, 7, MessageType.TRAIN, ttl=500, group_id="group", dst_task_id=14)
-    vars(asked.metadata).update(_message_id="id", _delivered_at="then")
+    records.name(asked, "id")
+    assert asked.metadata.message_id == "id"
     asked.metadata.created_at -= 100
-    assert_same(records.reply(content, asked), Message(content, reply_to=asked))
+    assert_same(records.reply(content, asked), Message(content, reply_to=asked, ttl=400))

@@ -1,13 +1,16 @@
-"""What both ends of the stream agree on. A frame is one Flower Message as Flower's protobuf.
+"""Flower's protobuf, and what both ends of the stream agree on. A frame is one Flower Message.
 
 Flower does not list the functions imported here as public, so no other module uses them.
 """
 
 from flwr.app import Error, Message, Metadata, RecordDict
 from flwr.app.message import make_message
+from flwr.common.constant import SUPERLINK_NODE_ID
 from flwr.common.serde import message_from_proto, message_to_proto
+from flwr.proto.fleet_pb2 import PushMessagesRequest
 from flwr.proto.message_pb2 import Message as Frame
 from flwr.supercore import telemetry
+from google.protobuf.message import DecodeError
 
 from fedgd.errors import FedgdError
 
@@ -33,10 +36,8 @@ class FrameError(FedgdError):
     """The bytes are not a Flower Message."""
 
 
-def encode(message: Message, message_id: str = "") -> bytes:
-    frame = message_to_proto(message)
-    frame.metadata.message_id = message_id
-    return bytes(frame.SerializeToString())
+def encode(message: Message) -> bytes:
+    return bytes(message_to_proto(message).SerializeToString())
 
 
 def decode(frame: bytes) -> Message:
@@ -44,6 +45,15 @@ def decode(frame: bytes) -> Message:
         return message_from_proto(Frame.FromString(frame))
     except Exception as error:  # Flower's records raise all kinds on bad fields
         raise FrameError("it is not a Flower message") from error
+
+
+def is_for_server(push: bytes) -> bool:
+    """Whether the body of a node's push-messages call has messages for no one else."""
+    try:
+        pushed = PushMessagesRequest.FromString(push).messages_list
+    except DecodeError:
+        return False
+    return all(each.metadata.dst_node_id == SUPERLINK_NODE_ID for each in pushed)
 
 
 def message(metadata: Metadata, payload: RecordDict | Error) -> Message:

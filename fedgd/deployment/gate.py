@@ -17,6 +17,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
+from fedgd.deployment import frames
 from fedgd.deployment.folders import ServerFolder
 
 MAX_BODY_BYTES = 16 * 2**20
@@ -43,6 +44,9 @@ def gate(superlink: httpx.AsyncClient, reply_bytes: Callable[[], int]) -> Starle
             body += piece
             if len(body) > room:
                 return Response(status_code=413)
+        # Flower would pass a node's message to another node, which would take it for the server's.
+        if call == "push-messages" and not frames.is_for_server(bytes(body)):
+            return Response(status_code=403)
         headers = [pair for pair in request.headers.raw if pair[0].decode() not in HOP_HEADERS]
         try:
             reply = await superlink.post(f"/v1/fleet/{call}", content=bytes(body), headers=headers)

@@ -13,7 +13,7 @@ from typing import Any
 from flwr.app import Error, Message, RecordDict
 from flwr.serverapp import Grid
 
-from fedgd.rounds.grid import SERVER, BasicGrid
+from fedgd.rounds.grid import BasicGrid
 from fedgd.rounds.wire import UNAVAILABLE
 
 LOOK_SECONDS = 0.25
@@ -40,7 +40,8 @@ class MessageGrid(BasicGrid):
         requests, over = list(messages), threading.Event()
         threads = ThreadPoolExecutor(len(requests) or 1)
         pulls = [
-            threads.submit(self._pull, id, over) for id in self._flower.push_messages(requests)
+            threads.submit(self._pull, id, request.metadata.dst_node_id, over)
+            for id, request in zip(self._flower.push_messages(requests), requests, strict=True)
         ]
         threads.shutdown(wait=False)
         try:
@@ -56,13 +57,12 @@ class MessageGrid(BasicGrid):
             if payload is not None
         ]
 
-    def _pull(self, id: str, over: threading.Event) -> RecordDict | Error | None:
+    def _pull(self, id: str, node: int, over: threading.Event) -> RecordDict | Error | None:
         while True:
             try:
                 for reply in self._flower.pull_messages([id]):
-                    if reply.metadata.src_node_id == SERVER:
-                        return None  # Flower's word that the request has expired, or its node left
-                    return reply.content if reply.has_content() else reply.error
+                    if reply.metadata.src_node_id == node:  # Flower lets any node answer.
+                        return reply.content if reply.has_content() else reply.error
             except Exception:  # Flower's records raise all kinds on bad fields
                 return Error(UNAVAILABLE, "its reply is malformed")
             if over.wait(LOOK_SECONDS):

@@ -7,7 +7,6 @@ node whose stream breaks is simply invited again.
 """
 
 import logging
-import secrets
 import threading
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -17,20 +16,20 @@ from queue import SimpleQueue
 from typing import Any
 
 import grpc
-from flwr.app import ConfigRecord, Error, Message, Metadata, RecordDict
+from flwr.app import Error, Message, Metadata, RecordDict
 from flwr.serverapp import Grid
 
 from fedgd.deployment import frames
+from fedgd.deployment.invitations import Invitations
 from fedgd.deployment.keys import server_identity
 from fedgd.errors import FedgdError
+from fedgd.rounds import records
 from fedgd.rounds.grid import BasicGrid
-from fedgd.rounds.wire import UNAVAILABLE, printable
+from fedgd.rounds.wire import UNAVAILABLE
 
 log = logging.getLogger(__name__)
 
 MAX_NODES = 1000
-INVITATION_SECONDS = 365 * 86400.0
-"""An invitation is answered only when its stream ends, so it has to outlive the run."""
 LOOK_SECONDS = 0.5
 
 
@@ -55,11 +54,8 @@ class StreamGrid(BasicGrid):
 
     def __init__(self, flower: Grid, reply_bytes: int) -> None:
         super().__init__()
-        self.flower = flower
+        self._invitations = Invitations(flower)
         self.reply_bytes = reply_bytes
-        self._known: dict[int, Any] = {}
-        """What Flower last said of each node."""
-        self._tokens: dict[str, int] = {}
         self._streams: dict[int, _Stream] = {}
         self._replies: dict[str, Message | None] = {}
         """For each request that someone still waits for: its reply, once there is one."""
@@ -71,35 +67,13 @@ class StreamGrid(BasicGrid):
             return [node for node, stream in self._streams.items() if not stream.overdue]
 
     def get_nodes(self) -> list[Any]:
-        return [self._known[node] for node in self.get_node_ids()]
-
-    def push_messages(self, messages: Iterable[Message]) -> list[str]:
-        ids = []
-        for message in messages:
-            ids.append(str(next(self._ids)))
-            request = _Request(ids[-1], message.metadata, frames.encode(message, ids[-1]))
-            with self._changed:
-                stream = self._streams.get(message.metadata.dst_node_id)
-                if stream is None or stream.overdue:
-                    self._replies[request.id] = _failure(request, "it is not connected")
-                else:
-                    self._replies[request.id] = None
-                    stream.unanswered[request.id] = request
-                    stream.outbox.put(request)
-        return ids
-
-    def pull_messages(self, message_ids: Iterable[str]) -> list[Message]:
-        with self._changed:
-            ready = {id: reply for id in message_ids if (reply := self._replies.get(id))}
-            for id in ready:
-                del self._replies[id]
-        return list(ready.values())
+        return [self._invitations.nodes[node] for node in self.get_node_ids()]
 
     def send_and_receive(
         self, messages: Iterable[Message], *, timeout: float | None = None
     ) -> list[Message]:
         """The replies that came in time, in the order of `messages`. Later ones are dropped."""
-        ids = self.push_messages(messages)
+        ids = [self._send(message) for message in messages]
         with self._changed:
             self._changed.wait_for(lambda: all(self._replies[id] for id in ids), timeout)
             replies = {id: self._replies.pop(id) for id in ids}
@@ -107,11 +81,24 @@ class StreamGrid(BasicGrid):
                 stream.overdue |= not replies.keys().isdisjoint(stream.unanswered)
         return [reply for reply in replies.values() if reply]
 
+    def _send(self, message: Message) -> str:
+        records.name(message, id := str(next(self._ids)))
+        request = _Request(id, message.metadata, frames.encode(message))
+        with self._changed:
+            stream = self._streams.get(message.metadata.dst_node_id)
+            if stream is None or stream.overdue:
+                self._replies[id] = _failure(request, "it is not connected")
+            else:
+                self._replies[id] = None
+                stream.unanswered[id] = request
+                stream.outbox.put(request)
+        return id
+
     def serve(self, incoming: Iterator[bytes], call: grpc.ServicerContext) -> Iterator[bytes]:
         """One node's stream, on a thread of its own: a request out, its reply in, and again."""
         token = dict(call.invocation_metadata()).get(frames.TOKEN_HEADER)
         with self._changed:
-            node = self._tokens.pop(str(token), None)
+            node = self._invitations.redeem(str(token))
             if node is None or self._closing.is_set():
                 call.abort(grpc.StatusCode.UNAUTHENTICATED, "this node has no invitation")
             if node in self._streams:
@@ -129,7 +116,7 @@ class StreamGrid(BasicGrid):
                 stream.unanswered.pop(request.id, None)
                 stream.overdue &= bool(stream.unanswered)
                 if request.id not in self._replies and reply.has_content():
-                    self._note(node, "its reply came late and was dropped")
+                    self._invitations.note(node, "its reply came late and was dropped")
                 self._deliver(request, reply)
 
     def _reply_to(self, request: _Request, incoming: Iterator[bytes]) -> Message | None:
@@ -139,7 +126,7 @@ class StreamGrid(BasicGrid):
                 reply = frames.decode(frame)
                 if reply.metadata.reply_to_message_id == request.id:
                     return _reply(request, reply.content if reply.has_content() else reply.error)
-                self._note(request.metadata.dst_node_id, "a repeated reply was dropped")
+                self._invitations.note(request.metadata.dst_node_id, "a repeated reply was dropped")
         except frames.FrameError as error:
             return _failure(request, f"its reply is malformed: {error}")
         except grpc.RpcError:
@@ -161,49 +148,19 @@ class StreamGrid(BasicGrid):
                 self._deliver(request, _failure(request, reason))
             stream.outbox.put(None)
 
-    def _note(self, node: int, event: str) -> None:
-        log.warning("Node %s: %s", self._known[node].name or node, event)
-
     def keep_inviting(self, offer: dict[str, str | int]) -> None:
-        """Until `close`, see that every node that Flower has online holds an invitation."""
-        held: dict[str, tuple[int, str]] = {}
+        """Until `close`."""
         while True:
             try:
-                self._invite(offer, held)
+                self._invitations.renew(offer, self._has_stream)
             except Exception as error:  # if this thread ended, no node could return
                 log.warning("Could not invite the nodes just now: %r", error)
             if self._closing.wait(LOOK_SECONDS):
                 return
 
-    def _invite(self, offer: dict[str, str | int], held: dict[str, tuple[int, str]]) -> None:
-        for id, (node, _) in list(held.items()):
-            if node not in self._streams and self._is_answered(id, node):
-                del held[id]
-        for info in self.flower.get_nodes():
-            self._known[info.node_id] = info
-            # A node that restarted has lost its invitation, and shows a later activation.
-            life = (info.node_id, info.last_activated_at)
-            if life not in held.values() and info.node_id not in self._streams:
-                for id in self.flower.push_messages([self._invitation(info.node_id, offer)]):
-                    held[id] = life
-
-    def _is_answered(self, invitation: str, node: int) -> bool:
-        try:
-            answers = list(self.flower.pull_messages([invitation]))
-        except ValueError:
-            self._note(node, "its answer to the invitation is malformed")
-            return True
-        for answer in answers:
-            if answer.has_error():
-                self._note(node, printable(answer.error.reason))
-        return bool(answers)
-
-    def _invitation(self, node: int, offer: dict[str, str | int]) -> Message:
-        token = secrets.token_urlsafe(32)
+    def _has_stream(self, node: int) -> bool:
         with self._changed:
-            self._tokens[token] = node
-        content = RecordDict({"stream": ConfigRecord({**offer, "token": token})})
-        return Message(content, node, frames.INVITATION, ttl=INVITATION_SECONDS)
+            return node in self._streams
 
     def close(self) -> None:
         with self._changed:

@@ -9,6 +9,8 @@ from flwr.serverapp import Grid
 from flwr.supercore.run import Run
 from flwr.supercore.task_identity import TaskIdentity
 
+from fedgd.rounds import records
+
 SERVER = 1
 """The node id that Flower gives the server."""
 
@@ -49,12 +51,20 @@ class BasicGrid(Grid):
         return Message(content, dst_node_id, message_type, ttl=ttl, group_id=group_id)
 
     def push_messages(self, messages: Iterable[Message]) -> Iterable[str]:
-        replies = {str(next(self._ids)): reply for reply in self.send_and_receive(messages)}
-        self._unpulled |= replies
-        return list(replies)
+        sent = list(messages)
+        for message in sent:
+            records.name(message, str(next(self._ids)))
+        for reply in self.send_and_receive(sent):
+            self._unpulled[reply.metadata.reply_to_message_id] = reply
+        return [message.metadata.message_id for message in sent]
 
-    def pull_messages(self, message_ids: Iterable[str]) -> Iterable[Message]:
-        return [self._unpulled.pop(key) for key in message_ids if key in self._unpulled]
+    def pull_messages(
+        self, reply_to_message_ids: Iterable[str] | None = None, *,
+        message_ids: Iterable[str] | None = None,
+    ) -> Iterable[Message]:  # fmt: skip
+        choices = (reply_to_message_ids, message_ids, list(self._unpulled))
+        wanted = next(ids for ids in choices if ids is not None)
+        return [self._unpulled.pop(id) for id in wanted if id in self._unpulled]
 
 
 class LocalGrid(BasicGrid):

@@ -48,7 +48,7 @@ def request(content: RecordDict, node: int) -> Message:
 
 
 def reply(content: RecordDict, to: Message) -> Message:
-    """Message(content, reply_to=to)"""
+    """Message(content, reply_to=to), but it expires with `to`: Flower would keep a late one."""
     asked, now = vars(to.metadata), time.time()
     metadata = asked | {
         "_src_node_id": asked["_dst_node_id"],
@@ -62,6 +62,11 @@ def reply(content: RecordDict, to: Message) -> Message:
     return _unsent(content, metadata)
 
 
+def name(message: Message, id: str) -> None:
+    """As a Grid does when it takes a message."""
+    vars(message.metadata)["_message_id"] = id
+
+
 def _unsent(content: RecordDict, fields: dict[str, object]) -> Message:
-    metadata = _filled(Metadata, fields | {"_message_id": "", "_delivered_at": ""})
+    metadata = _filled(Metadata, fields | {"_message_id": ""})
     return _filled(Message, {"_metadata": metadata, "_content": content, "_error": None})

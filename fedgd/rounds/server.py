@@ -177,7 +177,7 @@ def server_app(strategy: NoisyDescent, go_on: Callable[[], bool]) -> ServerApp:
         descent, config = strategy.descent, ConfigRecord()
         timeout = descent.stack.first.scenario.deployment.timeout
         arrays: ArrayRecord | None = strategy.iterate()
-        # Strategy.start would log every round, and can neither stop early nor resume.
+        # Strategy.start would log every round, and cannot resume.
         while arrays is not None and not descent.finished:
             round = descent.round + 1
             messages = strategy.configure_train(round, arrays, config, grid)

@@ -23,15 +23,15 @@ app = ServerApp()
 def main(grid, context):
     server, refusals, heard = ServerFolder(Path(os.environ["FEDGD_SERVER"])), {}, set()
 
-    def listening(ids):
-        replies = pull(ids)
+    def listening(messages, timeout=None):
+        replies = ask(messages, timeout=timeout)
         for reply in replies:
             records = reply.content.values() if reply.has_content() else ()
             heard.update(key for record in records for key in record)
         return replies
 
     with streamed(grid, 10_000) as stream:
-        pull, stream.pull_messages = stream.pull_messages, listening
+        ask, stream.send_and_receive = stream.send_and_receive, listening
         for scenario in sorted(server.path.glob("tries/*.toml")):
             shutil.copy(scenario, server.scenario)
             if scenario.stem.startswith("open-"):  # the node's owner has changed their mind

@@ -2,6 +2,7 @@ import asyncio
 
 import httpx
 import pytest
+from flwr.proto.fleet_pb2 import PushMessagesRequest
 from flwr.supercore.constant import FLEET_HTTP_PUBLIC_KEY_HEADER
 
 from fedgd.deployment.gate import MAX_BODY_BYTES, gate
@@ -25,6 +26,19 @@ def through_gate(method, path, body=b"", superlink=None):
             return await node.request(method, path, content=body, headers={"signature": "s"})
 
     return asyncio.run(call()), reached
+
+
+def push(*addressees):
+    messages = [{"metadata": {"dst_node_id": node}} for node in addressees]
+    return PushMessagesRequest(messages_list=messages).SerializeToString()
+
+
+def test_a_node_can_write_to_the_server_alone():
+    path = "/v1/fleet/push-messages"
+    assert through_gate("POST", path, push(1))[0].status_code == 201
+    for body in (push(12), push(1, 12), push(0), b"\xff"):
+        response, reached = through_gate("POST", path, body)
+        assert (response.status_code, reached) == (403, [])
 
 
 def test_a_fleet_call_passes_with_its_body_and_headers():
@@ -65,8 +79,10 @@ def test_a_superlink_that_is_down_gets_a_status_that_nodes_retry():
 
 
 def test_the_parts_of_one_reply_count_together_and_only_against_the_node_that_signed_them():
+    unsigned = push(1, 1)
+
     def superlink(request):
-        return httpx.Response(401 if request.content.startswith(b"forged") else 200)
+        return httpx.Response(401 if request.content.startswith((b"forged", unsigned)) else 200)
 
     behind = httpx.AsyncClient(transport=httpx.MockTransport(superlink), base_url="https://a.test")
     transport = httpx.ASGITransport(gate(behind, lambda: 100))
@@ -81,9 +97,9 @@ def test_the_parts_of_one_reply_count_together_and_only_against_the_node_that_si
         ("a", "push-object", b"forged" * 15, 401),
         ("a", "push-object", bytes(60), 200),
         ("b", "push-object", bytes(60), 200),
-        ("a", "push-messages", b"forged", 401),
+        ("a", "push-messages", unsigned, 401),
         ("a", "push-object", bytes(41), 413),
-        ("a", "push-messages", bytes(60), 200),
+        ("a", "push-messages", push(1), 200),
         ("a", "push-object", bytes(100), 200),
     ]:
         assert asyncio.run(post(node, call, body)).status_code == status

@@ -18,6 +18,7 @@ from federation import (
     PATIENCE,
     Federation,
     charged,
+    family,
     free_ports,
     is_listening,
     kill_family,
@@ -229,8 +230,12 @@ def test_a_run_goes_on_without_a_late_a_frozen_and_a_killed_node(tmp_path):
 
         site.kill("client-2")
         takes_part("client-0")
+        client_app = family(site.processes["client-1"].pid)[-1]
+        assert b"flwr-clientapp" in Path(f"/proc/{client_app}/cmdline").read_bytes()
+        os.kill(client_app, signal.SIGKILL)  # Its SuperNode lives, and Flower says nothing.
         site.start_nodes("client-2")
         takes_part("client-2")
+        takes_part("client-1")
 
         for name in ("client-1", "client-2"):
             site.stop(name)

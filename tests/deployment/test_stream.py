@@ -18,7 +18,8 @@ from flwr.clientapp import ClientApp
 from flwr.supercore import telemetry
 from flwr.supercore.task_identity import TaskIdentity
 
-from fedgd.deployment import frames, stream
+from fedgd.deployment import frames, invitations, stream
+from fedgd.deployment.messages import MessageGrid
 from fedgd.deployment.stream import streamed
 from fedgd.deployment.stream_node import accept_streams
 from fedgd.errors import FedgdError
@@ -194,11 +195,10 @@ def test_malformed_repeated_and_misattributed_replies(caplog):
         until(grid.get_node_ids)
 
         def exchange(number, answer):
-            ids, replies = grid.push_messages([request(11, [number])]), []
+            asked = flower.threads.submit(grid.send_and_receive, [request(11, [number])])
             for frame in answer(frames.decode(next(incoming))):
                 outbox.put(frame)
-            until(lambda: replies.extend(grid.pull_messages(ids)) or replies)
-            return replies[0]
+            return asked.result(timeout=60)[0]
 
         def echo_twice_as_another(asked):
             asked.metadata.dst_node_id = 99
@@ -219,6 +219,39 @@ def test_a_broken_stream_fails_its_request_without_waiting():
         (reply,) = grid.send_and_receive([request(11)])
         assert "stream broke" in reply.error.reason
         assert grid.get_node_ids() == []
+
+
+def test_a_node_whose_app_died_without_a_word_is_invited_again_and_only_once():
+    flower = Flower(None, [11])
+    with streamed(flower, 10_000) as grid:
+        for _ in range(3):
+            with by_hand(flower.invitations.get(timeout=20)) as (incoming, _):
+                until(grid.get_node_ids)
+                time.sleep(0.1)
+                assert flower.invitations.empty()
+                incoming.cancel()
+                until(lambda: not grid.get_node_ids())
+
+
+def test_an_invitation_that_is_never_used_is_followed_by_another(monkeypatch):
+    monkeypatch.setattr(invitations, "PATIENCE_SECONDS", 0.5)
+    flower, start = Flower(None, [11]), time.monotonic()
+    with streamed(flower, 10_000) as grid:
+        first = flower.invitations.get(timeout=20)
+        flower.invitations.get(timeout=20)
+        assert time.monotonic() - start > 0.5
+        with by_hand(first):  # as a node does that was only slow to start
+            until(grid.get_node_ids)
+
+
+def test_with_flowers_messages_only_the_node_that_was_asked_can_answer():
+    def answer(node, number):
+        return Message(request(node, [number]).content, reply_to=request(node))
+
+    pulls = [[answer(12, 9.0)], [answer(12, 9.0), answer(11, 1.0)]]
+    flower = Mock(push_messages=Mock(return_value=["id"]), pull_messages=Mock(side_effect=pulls))
+    (reply,) = MessageGrid(flower, 10_000).send_and_receive([request(11)], timeout=60)
+    assert (values(reply), reply.metadata.src_node_id) == ([1.0], 11)
 
 
 def test_two_runs_cannot_share_a_port():
