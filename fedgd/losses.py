@@ -46,7 +46,7 @@ class Binary(Loss):
 
     @abstractmethod
     def slope_in_class_0(self, scores: Tensor) -> Tensor:
-        """It may overwrite the scores."""
+        """Never negative, which the clip relies on. It may overwrite the scores."""
 
     def slope(self, scores: Tensor, y: Tensor) -> Tensor:
         signs = 1 - 2 * y

@@ -23,8 +23,10 @@ Ints = NDArray[Any]
 
 _ZEROS = memoryview(bytes(1 << 16))
 _FROM_ZERO = modes.CTR(bytes(16))
-_ROUNDS_AHEAD, _NUMBERS_AHEAD = 16, 1 << 17
 _WORTH_COMPILING = 1 << 16
+_ROUNDS_AHEAD = 16
+_NUMBERS_AHEAD = _WORTH_COMPILING - 1
+"""Drawing ahead must not be what starts Numba, which takes longer than a small run."""
 
 Streams = Callable[..., "Stream"]
 """`Randomness.stream`, with the first part of the address filled in."""
@@ -63,31 +65,37 @@ class Ahead[Draw]:
         return self._made[round] if self.count > 1 else self._made.pop(round)
 
 
+class GaussianNoise:
+    """Each round's standard Gaussians, of one shape. The caller must leave them as they are."""
+
+    def __init__(self, streams: Streams, shape: tuple[int, ...], like: Tensor) -> None:
+        self._streams, self._shape, self._like = streams, shape, like
+        self._ahead = Ahead[Tensor](math.prod(shape))
+
+    def of(self, round: int) -> Tensor:
+        return self._ahead.get(round, self._draw)
+
+    def _draw(self, rounds: range) -> Iterable[Tensor]:
+        stream, like = self._streams(rounds.start, len(rounds)), self._like
+        return stream.normal(len(rounds), *self._shape, dtype=like.dtype).to(like.device).unbind()
+
+
 class Stream:
     """AES-256 in counter mode. Two short draws give the same numbers as one long draw."""
 
-    def __init__(self, *keys: bytes) -> None:
-        self._keys = keys
-
-    @classmethod
-    def abreast(cls, streams: Iterable[Stream]) -> Stream:
-        """Unread streams as one: each gives its own entry along the first axis of a draw."""
-        return cls(*(key for stream in streams for key in stream._keys))
+    def __init__(self, key: bytes) -> None:
+        self._key = key
 
     @cached_property
-    def _ciphers(self) -> list[CipherContext]:
-        return [Cipher(algorithms.AES(key), _FROM_ZERO).encryptor() for key in self._keys]
+    def _cipher(self) -> CipherContext:
+        return Cipher(algorithms.AES(self._key), _FROM_ZERO).encryptor()
 
     def words(self, count: int) -> Ints:
         """Uniform on all 64-bit integers."""
-        share, rest = divmod(count, len(self._keys))
-        assert not rest
         found = np.empty(count + 2, "<i8")  # The cipher asks for a block to spare.
-        target = found.data.cast("B")
-        for index, cipher in enumerate(self._ciphers):
-            end = 8 * share * (index + 1)
-            for first in range(end - 8 * share, end, len(_ZEROS)):
-                cipher.update_into(_ZEROS[: end - first], target[first:])
+        target, end = found.data.cast("B"), 8 * count
+        for first in range(0, end, len(_ZEROS)):
+            self._cipher.update_into(_ZEROS[: end - first], target[first:])
         return found[:count]
 
     def seed(self) -> int:
@@ -106,7 +114,7 @@ class Stream:
     def normal(self, *shape: int, dtype: torch.dtype = torch.float64) -> Tensor:
         """Standard Gaussian. It is computed in float64, and then rounded."""
         count = math.prod(shape)
-        if count < _WORTH_COMPILING * len(self._keys) or not loops.can_run():
+        if count < _WORTH_COMPILING or not loops.can_run():
             return torch.from_numpy(self.signed(*shape)).erfinv_().mul_(math.sqrt(2)).to(dtype)
         from fedgd.loops.gaussian import gaussians
 

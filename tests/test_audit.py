@@ -5,7 +5,7 @@ from fedgd import auditing
 from fedgd.auditing.attack import epsilon_from, error_rate, tau_from
 from fedgd.models import base, linear
 from fedgd.node import summing
-from fedgd.randomness import Randomness, Stream
+from fedgd.randomness import GaussianNoise, Stream
 
 SCENARIO = {
     "data": {"source": "wine"},
@@ -66,12 +66,8 @@ def test_halved_noise_is_caught(settings, monkeypatch):
 
 @pytest.mark.parametrize("settings", [{}, {"clients.batch": 8}, CENTRAL, CLIENT])
 def test_noise_reused_across_rounds_is_caught(settings, monkeypatch):
-    stream = Randomness.stream
-
-    def forgetful(self, *address):
-        return stream(self, *(["noise"] if "noise" in str(address) else address))
-
-    monkeypatch.setattr(Randomness, "stream", forgetful)
+    of = GaussianNoise.of
+    monkeypatch.setattr(GaussianNoise, "of", lambda self, round: of(self, 1))
     assert not fedgd.audit(SCENARIO, settings)["passed"]
 
 

@@ -3,9 +3,10 @@ from collections import Counter
 
 import numpy as np
 import pytest
+import torch
 from scipy import stats
 
-from fedgd.randomness import Ahead, Randomness, Stream
+from fedgd.randomness import Ahead, GaussianNoise, Randomness
 
 
 def stream(*address):
@@ -42,11 +43,15 @@ def test_a_long_draw_never_repeats_a_block():
     assert len(np.unique(words)) == len(words)
 
 
-@pytest.mark.parametrize("size", [1, 7, 9001])
-def test_streams_abreast_give_each_its_own_draws(size):
-    together = Stream.abreast(stream("x", t) for t in range(3))
-    joined = np.hstack([together.signed(3, size), together.signed(3, 2)])
-    assert (joined == [stream("x", t).signed(size + 2) for t in range(3)]).all()
+@pytest.mark.parametrize("size", [1, 9001, 70_000])
+def test_a_rounds_noise_is_its_own_whenever_it_is_asked_for(size):
+    def noise(rounds):
+        source = GaussianNoise(stream, (size,), torch.zeros(0, dtype=torch.float64))
+        return {round: source.of(round).numpy().copy() for round in rounds}
+
+    in_order, resumed = noise(range(-20, 40)), noise([21, 39, -3, 21, 0])
+    assert len(np.unique(list(in_order.values()))) == 60 * size
+    assert all((draw == in_order[round]).all() for round, draw in resumed.items())
 
 
 @pytest.mark.parametrize("size", [1, 50_000, 10**6])

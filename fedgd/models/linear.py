@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -28,8 +28,12 @@ EVALUATION_FLOATS = 1 << 20
 IN_PLACE = 1 << 21
 """Gathering fewer numbers costs less, over a usual run, than Numba's start."""
 
-Slope = Callable[[Tensor], Tensor]
-"""From a batch's scores to the loss's derivative in them."""
+
+class Slope(NamedTuple):
+    of: Callable[[Tensor], Tensor]
+    """From a batch's scores to the loss's derivative in them."""
+    signed: bool = True
+    """False if it is never negative."""
 
 
 class Design(ABC):
@@ -45,7 +49,7 @@ class Design(ABC):
         self._count = runs * model.outputs // self.groups
         """How many scores a row has."""
         self._scored = (runs, model.outputs, self.units * self.rows)
-        self._limits: tuple[Tensor, Tensor, Tensor] | None = None
+        self._limits: tuple[Tensor, Tensor | None, Tensor] | None = None
 
     @abstractmethod
     def _scores(self, w: Tensor) -> Tensor:
@@ -60,13 +64,13 @@ class Design(ABC):
         """Add the weighted sum of all records to target[runs, size]."""
 
     def gradients(self, w: Tensor) -> LinearGradients:
-        return LinearGradients(self._slope(self._scores(w).view(*self._scored)), self)
+        return LinearGradients(self._slope.of(self._scores(w).view(*self._scored)), self)
 
-    def limits(self, bound: Tensor) -> tuple[Tensor, Tensor]:
+    def limits(self, bound: Tensor) -> tuple[Tensor | None, Tensor]:
         """The least and the greatest slope that keep each record's gradient within the bound."""
         if self._limits is None or self._limits[0] is not bound:
             limit = bound / self.norms.reshape(self.groups, 1, -1)
-            self._limits = bound, -limit, limit
+            self._limits = bound, -limit if self._slope.signed else None, limit
         return self._limits[1:]
 
 
@@ -224,7 +228,7 @@ class Linear(Model):
         return design(self, batch, len(w), self._slope(batch)).gradients(w)
 
     def _slope(self, batch: Batch) -> Slope:
-        return partial(self.loss.slope, y=batch.y.reshape(len(batch.y), 1, -1))
+        return Slope(partial(self.loss.slope, y=batch.y.reshape(len(batch.y), 1, -1)))
 
     def standing(self, batch: Batch, runs: int) -> Design:
         """For use in every round. Rows that are the smaller side may be copied to save passes."""
@@ -232,7 +236,7 @@ class Linear(Model):
         may_copy = len(batch.x) == 1 and self.width < count
         if may_copy and isinstance(self.loss, Binary):
             batch = replace(batch, rows=batch.x * (1 - 2 * batch.y[..., None]))
-            slope = self.loss.slope_in_class_0
+            slope = Slope(self.loss.slope_in_class_0, signed=False)
         packs = may_copy and worth_packing(batch.x, count)
         return (Packed if packs else Gathered)(self, batch, runs, slope)
 

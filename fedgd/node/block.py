@@ -19,7 +19,7 @@ from fedgd.node.hosted import Clip, Hosted, Piece
 from fedgd.node.layout import Selection
 from fedgd.node.local import LocalTraining
 from fedgd.node.summing import Sum, gathered
-from fedgd.randomness import Ahead, Floats, Ints, Randomness, Stream, Streams
+from fedgd.randomness import Ahead, Floats, GaussianNoise, Ints, Randomness, Streams
 from fedgd.rounds.stack import Stack
 
 
@@ -71,7 +71,8 @@ class Block:
         self._by_message = (
             self._clips_messages or self._local or self.model.mixes_rows or not self._noise_on_sum
         )
-        self._noise = Ahead[Tensor](stack.runs * self.model.size)
+        noise = partial(randomness.stream, clients.start, "noise")
+        self._noise = GaussianNoise(noise, (stack.runs, self.model.size), self._clip.bound)
         rows_used = int(self.estimator.batches.divisors[clients.start : clients.stop].sum())
         self._batches = Ahead[list[Chunk]](stack.runs * rows_used)
         """Of rounds that everyone takes part in."""
@@ -79,8 +80,8 @@ class Block:
     def answer(self, round: int, w: NDArray[Any], members: Ints | None) -> NDArray[Any]:
         """[runs, d]: the weighted sum of the messages of `members[runs, m]`, or of everyone."""
         assert len(w) == self.stack.runs  # or they would share their noise
-        with self._hosted.computing():
-            return self._sum(round, self._tensor(w), members, self._clip, noisy=True).cpu().numpy()
+        total = partial(self._sum, round, self._tensor(w), members, self._clip, noisy=True)
+        return self._hosted.compute(total).cpu().numpy()
 
     def probe(self, round: int, w: NDArray[Any], members: Ints | None) -> tuple[int, int, Floats]:
         """How many gradients the clip shortens, of how many, and how it moves the sum[runs, d].
@@ -93,8 +94,7 @@ class Block:
             tally[:] += int((ratios > 1 + 1e-6).sum()), len(ratios)
 
         total = partial(self._sum, round, self._tensor(w), members, noisy=False)
-        with self._hosted.computing():
-            shift = total(replace(self._clip, watch=watch)) - total(None)
+        shift = self._hosted.compute(lambda: total(replace(self._clip, watch=watch)) - total(None))
         return int(tally[0]), int(tally[1]), shift.double().cpu().numpy()
 
     def _sum(
@@ -102,9 +102,12 @@ class Block:
     ) -> Tensor:
         streams = self._streams(round)
         cohort = self._everyone if members is None else self._cohort(members)
-        total = torch.zeros_like(w)
         if not (cohort.everyone or cohort.present.any()):
-            return total
+            return torch.zeros_like(w)
+        if noisy and self._noise_on_sum and self._stages:
+            total = self._noise.of(round) * cohort.deviation
+        else:
+            total = torch.zeros_like(w)
         on_records = clip if self._clips_records else None
         if self._local:
             into = self._summing(total, streams, cohort, clip, noisy)
@@ -120,17 +123,10 @@ class Block:
             else:
                 for piece in (piece for _, pieces in work for piece in pieces):
                     gradients(piece).add_to(total, piece.weights)
-        if noisy and self._noise_on_sum and self._stages:
-            total.addcmul_(self._noise.get(round, self._draw_noise), cohort.deviation)
         return total
 
     def _streams(self, round: int) -> Streams:
         return partial(self.randomness.stream, self.clients.start, round)
-
-    def _draw_noise(self, rounds: range) -> Iterable[Tensor]:
-        stream = Stream.abreast(self._streams(round)("noise") for round in rounds)
-        shape, like = (len(rounds), self.stack.runs, self.model.size), self._clip.bound
-        return stream.normal(*shape, dtype=like.dtype).to(like.device).unbind()
 
     def _summing(
         self, total: Tensor, streams: Streams, cohort: Cohort, clip: Clip | None, noisy: bool

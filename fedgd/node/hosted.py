@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -88,8 +87,7 @@ class Hosted:
         self._row_cost = self.model.flops_per_row + _MOVE * self._floats
         whole = plan.estimator.batches.full and not plan.scenario.clients.trains_locally
         if whole and plan.estimator.message_clip < math.inf and self.model.reads_grams:
-            with self.computing():
-                self._rows = replace(self._rows, gram=self._grams(sizes))
+            self._rows = replace(self._rows, gram=self.compute(lambda: self._grams(sizes)))
         keep_freed_memory()
 
     def _grams(self, sizes: Ints) -> Tensor | None:
@@ -107,11 +105,10 @@ class Hosted:
             table[rows, :size] = own @ own.mT
         return table[None, None]
 
-    @contextmanager
-    def computing(self) -> Iterator[None]:
+    def compute[Result](self, work: Callable[[], Result]) -> Result:
         """Closed forms need no autograd, whose bookkeeping is much of a small round's time."""
         with full_precision(self.device), torch.inference_mode(isinstance(self._backend, Linear)):
-            yield
+            return work()
 
     def tensor(self, array: NDArray[Any]) -> Tensor:
         copy = None if array.flags.writeable else True

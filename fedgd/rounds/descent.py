@@ -1,17 +1,17 @@
 """The server's arithmetic: complete the gradient, step, project, average. It has no Flower."""
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch import Tensor
 
 from fedgd.errors import DivergenceError
 from fedgd.gradient.cohorts import ABSENT
-from fedgd.randomness import Ahead, Floats, Ints, Randomness, Stream
+from fedgd.randomness import Ahead, Floats, GaussianNoise, Ints, Randomness
 from fedgd.rounds.optimizers import OPTIMIZERS, Memory
 from fedgd.rounds.stack import Stack
 from fedgd.theory.objective import squares
@@ -26,25 +26,20 @@ class ServerTerms:
     """What turns the clients' sum into g: the central noise, and then λw."""
 
     def __init__(self, stack: Stack, randomness: Randomness) -> None:
-        self._randomness, self._shape = randomness, (stack.runs, stack.first.model.size)
         l2 = stack.each(lambda p: [0 if p.scenario.clients.trains_locally else p.problem.l2])
-        deviation = stack.each(lambda p: [p.estimator.central_noise])
+        self._deviation = torch.from_numpy(stack.each(lambda p: [p.estimator.central_noise]))
         self._l2 = l2 if l2.any() else None
-        self._deviation = torch.from_numpy(deviation) if deviation.any() else None
-        self._noise = Ahead[Tensor](math.prod(self._shape))
+        streams = partial(randomness.stream, "central noise")
+        noise = GaussianNoise(streams, (stack.runs, stack.first.model.size), self._deviation)
+        self._noise = noise if self._deviation.any() else None
 
     def complete(self, total: Floats, w: Floats, round: int) -> Floats:
         """g, in place of the sum."""
-        if self._deviation is not None:
-            noise = self._noise.get(round, self._draw_noise)
-            torch.from_numpy(total).addcmul_(noise, self._deviation)
+        if self._noise is not None:
+            torch.from_numpy(total).addcmul_(self._noise.of(round), self._deviation)
         if self._l2 is not None:
             total += self._l2 * w
         return total
-
-    def _draw_noise(self, rounds: range) -> Iterable[Tensor]:
-        stream = Stream.abreast(self._randomness.stream("central noise", t) for t in rounds)
-        return stream.normal(len(rounds), *self._shape).unbind()
 
 
 class Descent:

@@ -14,7 +14,7 @@ _NO_ARRAYS, _NO_RECORDS = vars(ArrayRecord()), vars(RecordDict())
 
 def _filled[Made](kind: type[Made], fields: dict[str, object]) -> Made:
     made = object.__new__(kind)
-    vars(made).update(fields)
+    object.__setattr__(made, "__dict__", fields)
     return made
 
 
@@ -34,6 +34,7 @@ def request(content: RecordDict, node: int) -> Message:
     """Message(content, node, MessageType.TRAIN)"""
     metadata: dict[str, object] = {
         "_run_id": TaskIdentity.run_id,
+        "_message_id": "",
         "_src_node_id": TaskIdentity.node_id,
         "_dst_node_id": node,
         "_src_task_id": TaskIdentity.task_id,
@@ -51,6 +52,7 @@ def reply(content: RecordDict, to: Message) -> Message:
     """Message(content, reply_to=to), but it expires with `to`: Flower would keep a late one."""
     asked, now = vars(to.metadata), time.time()
     metadata = asked | {
+        "_message_id": "",
         "_src_node_id": asked["_dst_node_id"],
         "_dst_node_id": asked["_src_node_id"],
         "_src_task_id": asked["_dst_task_id"],
@@ -68,5 +70,5 @@ def name(message: Message, id: str) -> None:
 
 
 def _unsent(content: RecordDict, fields: dict[str, object]) -> Message:
-    metadata = _filled(Metadata, fields | {"_message_id": ""})
+    metadata = _filled(Metadata, fields)
     return _filled(Message, {"_metadata": metadata, "_content": content, "_error": None})

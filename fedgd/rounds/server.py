@@ -47,7 +47,8 @@ class NoisyDescent(Strategy):
     def __init__(self, descent: Descent) -> None:
         self.descent = descent
         self.hosts: dict[int, range] = {}
-        """The clients that each node hosts."""
+        """The clients that each node hosts, in the clients' order."""
+        self._hosted, self._wait = 0, descent.stack.first.scenario.deployment.wait
         self.faults: list[Fault] = []
         self.missed = np.zeros(len(descent.stack.first.facts.sizes), np.int64)
         """For each client, the rounds that it was asked for and is missing from."""
@@ -65,24 +66,27 @@ class NoisyDescent(Strategy):
 
     def meet(self, grid: Grid) -> None:
         """Ask new nodes which clients they host, until every client has a node."""
-        plan = self.descent.stack.first
-        clients, wait = len(plan.facts.sizes), plan.scenario.deployment.wait
-        deadline = time.monotonic() + wait
+        deadline, clients = time.monotonic() + self._wait, len(self.missed)
         while True:
-            strangers = [node for node in grid.get_node_ids() if node not in self.hosts]
-            questions = [Message(RecordDict(), node, MessageType.QUERY) for node in strangers]
-            for reply in grid.send_and_receive(questions, timeout=wait) if questions else ():
-                if reply.has_error():
-                    raise FedgdError(f"a node cannot start: {wire.printable(reply.error.reason)}")
-                self.hosts[reply.metadata.src_node_id] = wire.read_hosting_reply(reply)
-            hosted = sum(map(len, self.hosts.values()))
-            if hosted >= clients:
+            if strangers := [node for node in grid.get_node_ids() if node not in self.hosts]:
+                self._ask_hosting(grid, strangers)
+            if self._hosted >= clients:
                 return
             if time.monotonic() > deadline:
                 raise FedgdError(
-                    f"after deployment.wait = {wait:g} s, nodes host {hosted} of {clients} clients"
+                    f"after deployment.wait = {self._wait:g} s, nodes host {self._hosted} of "
+                    f"{clients} clients"
                 )
             time.sleep(0.05)
+
+    def _ask_hosting(self, grid: Grid, nodes: list[int]) -> None:
+        questions = [Message(RecordDict(), node, MessageType.QUERY) for node in nodes]
+        for reply in grid.send_and_receive(questions, timeout=self._wait):
+            if reply.has_error():
+                raise FedgdError(f"a node cannot start: {wire.printable(reply.error.reason)}")
+            self.hosts[reply.metadata.src_node_id] = wire.read_hosting_reply(reply)
+        self.hosts = dict(sorted(self.hosts.items(), key=lambda host: host[1].start))
+        self._hosted = sum(map(len, self.hosts.values()))
 
     def configure_train(
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
@@ -90,7 +94,7 @@ class NoisyDescent(Strategy):
         self.meet(grid)  # before the round is charged for, since a Grid may end the run here
         members, messages = self.descent.choose_cohort(), []
         self._asked, self._members = {}, members
-        for node, clients in sorted(self.hosts.items(), key=lambda host: host[1].start):
+        for node, clients in self.hosts.items():
             own = None
             if members is not None:
                 # A node learns of its own clients only: the rest of the cohort may be secret.

@@ -13,6 +13,7 @@ from zoo import Custom
 import fedgd
 from fedgd import loops
 from fedgd.gradient.cohorts import ABSENT
+from fedgd.losses import Binary
 from fedgd.models import dense, linear, products
 from fedgd.models.copies import Moved
 from fedgd.models.picked import Picked
@@ -232,6 +233,14 @@ def test_what_standing_rows_keep_serves_later_rounds_and_the_probe(repeats, mode
         assert kept[:2] == fresh[:2]
         assert kept[0] > 0
         assert_close(kept[2], fresh[2])
+
+
+@pytest.mark.parametrize("loss", Binary.__subclasses__())
+def test_no_slope_in_class_0_is_negative_since_only_its_top_is_clipped(loss):
+    sizes = torch.logspace(-30, 38, 5000)
+    slopes = loss().slope_in_class_0(torch.cat([-sizes, sizes, torch.tensor([-np.inf, 0, np.inf])]))
+    assert slopes.min() >= 0
+    assert slopes.max() > 0
 
 
 def test_a_rounds_draws_do_not_depend_on_the_rounds_before_it():
