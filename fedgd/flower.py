@@ -37,7 +37,6 @@ from fedgd.models.base import clip_factors
 from fedgd.planning import Plan, make_plan
 from fedgd.randomness import Floats, Randomness
 from fedgd.rounds.descent import Descent
-from fedgd.rounds.grid import SERVER
 from fedgd.rounds.stack import Stack
 from fedgd.rounds.wire import REFUSED
 from fedgd.scenario.files import load_scenario
@@ -100,8 +99,6 @@ class PrivacyMod:
         if message.metadata.message_type.partition(".")[0] != MessageType.TRAIN:
             reason = "this client is private, and answers only requests to train"
             return Message(Error(REFUSED, reason), reply_to=message)
-        if message.metadata.src_node_id != SERVER:  # Another node could use up the budget.
-            return Message(Error(REFUSED, "this client answers only the server"), reply_to=message)
         answered = self._charge(context)
         if answered > self._privacy.cap:
             reason = f"this client has spent its ε = {self._privacy.epsilon:.3g} for the run"

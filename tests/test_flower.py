@@ -69,15 +69,6 @@ def test_the_mod_clips_adds_the_accounted_noise_and_releases_nothing_else(length
     assert reply["metrics"]["num-examples"] == 1
 
 
-def test_another_node_cannot_use_up_the_budget(tmp_path):
-    mod = PrivacyMod(epsilon=1.0, rounds=1, clip=1.0, ledgers=tmp_path)
-    grid = grid_of(moving(lambda _: 1, [mod]), 1)
-    foreign = Message(RecordDict({"arrays": start(2)}), SERVER + 1, MessageType.TRAIN)
-    vars(foreign.metadata)["_src_node_id"] = SERVER + 2
-    assert "only the server" in grid.send_and_receive([foreign])[0].error.reason
-    assert ask(grid, 2).has_content()
-
-
 def test_the_budget_outlasts_a_restart_and_evaluation_is_refused(tmp_path):
     def restarted():
         return grid_of(

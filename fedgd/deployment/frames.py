@@ -20,6 +20,7 @@ INVITATION = "query.stream"
 CERTIFIED_NAME = "stream.fedgd.invalid"
 """The name in the stream's certificate, which comes with the invitation and suits any address."""
 TOKEN_HEADER = "fedgd-token"
+MAX_NODES = 1000
 MAX_FRAME_BYTES = 2**31 - 1
 
 KEEPALIVE = (

@@ -9,6 +9,7 @@ import secrets
 import time
 from collections import defaultdict, deque
 from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
 
@@ -21,7 +22,7 @@ from fedgd.rounds.wire import printable
 log = logging.getLogger(__name__)
 
 PATIENCE_SECONDS = 60.0
-"""For a node to start its ClientApp. A spare invitation only waits there until a stream ends."""
+"""For a node to start its ClientApp. If it was only slow, it has an invitation to spare."""
 _AWAITED = 4
 """How many of a node's latest invitations are looked at for an answer."""
 
@@ -33,11 +34,13 @@ class _Invitation:
     activated: str
     """A node that restarted has lost its invitation, and shows a later activation."""
     due: float
+    look: Future[bool] | None = None
+    """For its answer, while one is under way."""
 
 
 class Invitations:
     def __init__(self, flower: Grid) -> None:
-        self._flower = flower
+        self._flower, self._threads = flower, ThreadPoolExecutor(frames.MAX_NODES)
         self.nodes: dict[int, Any] = {}
         """What Flower last said of each node."""
         self._tokens: dict[str, int] = {}
@@ -71,9 +74,16 @@ class Invitations:
         return fresh and last.token in self._tokens
 
     def _is_answered(self, invitation: _Invitation, node: int) -> bool:
+        """Without waiting: Flower takes minutes to give up on an answer that has broken off."""
+        look = invitation.look or self._threads.submit(self._look, invitation.id, node)
+        done = look.done()
+        invitation.look = None if done else look
+        return done and look.result()
+
+    def _look(self, id: str, node: int) -> bool:
         """A node answers when its stream ends, or cannot be opened."""
         try:
-            pulled = self._flower.pull_messages([invitation.id])
+            pulled = self._flower.pull_messages([id])
             answers = [each for each in pulled if each.metadata.src_node_id == node]
         except ValueError, TypeError:
             self.note(node, "its answer to the invitation is malformed")

@@ -29,7 +29,6 @@ from fedgd.rounds.wire import UNAVAILABLE
 
 log = logging.getLogger(__name__)
 
-MAX_NODES = 1000
 LOOK_SECONDS = 0.5
 
 
@@ -101,8 +100,8 @@ class StreamGrid(BasicGrid):
             node = self._invitations.redeem(str(token))
             if node is None or self._closing.is_set():
                 call.abort(grpc.StatusCode.UNAUTHENTICATED, "this node has no invitation")
-            if node in self._streams:
-                self._end(self._streams[node])
+            if node in self._streams:  # On Ray, any idle actor takes a node's spare invitation.
+                call.abort(grpc.StatusCode.ALREADY_EXISTS, "this node has a stream")
             stream = self._streams[node] = _Stream(node)
             if not call.add_callback(lambda: self._end(stream)):
                 self._end(stream)
@@ -185,7 +184,7 @@ def streamed(
         ("grpc.max_receive_message_length", grid.reply_bytes),
         ("grpc.so_reuseport", 0),  # or two runs would share a port, and each other's nodes
     )
-    with ThreadPoolExecutor(MAX_NODES + 24) as threads:
+    with ThreadPoolExecutor(frames.MAX_NODES + 24) as threads:
         service = grpc.method_handlers_generic_handler(frames.SERVICE, {frames.METHOD: handler})
         server = grpc.server(threads, [service], options=options)
         credentials = grpc.ssl_server_credentials([(identity.private, identity.public)])

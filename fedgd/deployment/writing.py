@@ -14,12 +14,12 @@ from fedgd.data.federation import Federation
 from fedgd.data.nodes import load_server
 from fedgd.deployment import compose
 from fedgd.deployment.folders import Member, NodeFolder, NodeSettings, Roster, ServerFolder, Terms
+from fedgd.deployment.frames import MAX_NODES
 from fedgd.deployment.guard import deployed, deployed_plan, protection, uses_per_round
 from fedgd.deployment.keys import node_identity, server_identity
 from fedgd.deployment.ledger import largest_epsilon
 from fedgd.deployment.partitions import deal, rows_of
 from fedgd.deployment.stored import moved_model, write_facts, write_rows
-from fedgd.deployment.stream import MAX_NODES
 from fedgd.errors import InputError
 from fedgd.planning import Plan
 from fedgd.scenario import Model, Scenario

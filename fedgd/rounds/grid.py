@@ -51,6 +51,7 @@ class BasicGrid(Grid):
         return Message(content, dst_node_id, message_type, ttl=ttl, group_id=group_id)
 
     def push_messages(self, messages: Iterable[Message]) -> Iterable[str]:
+        """Returns only once the replies are there, however long that takes."""
         sent = list(messages)
         for message in sent:
             records.name(message, str(next(self._ids)))

@@ -13,7 +13,7 @@ from urllib.error import URLError
 import grpc
 import numpy as np
 import pytest
-from flwr.app import ArrayRecord, Context, Message, RecordDict
+from flwr.app import ArrayRecord, Context, Error, Message, RecordDict
 from flwr.clientapp import ClientApp
 from flwr.supercore import telemetry
 from flwr.supercore.task_identity import TaskIdentity
@@ -238,10 +238,34 @@ def test_an_invitation_that_is_never_used_is_followed_by_another(monkeypatch):
     flower, start = Flower(None, [11]), time.monotonic()
     with streamed(flower, 10_000) as grid:
         first = flower.invitations.get(timeout=20)
-        flower.invitations.get(timeout=20)
+        spare = flower.invitations.get(timeout=20)
         assert time.monotonic() - start > 0.5
         with by_hand(first):  # as a node does that was only slow to start
             until(grid.get_node_ids)
+            with by_hand(spare) as (incoming, _), pytest.raises(grpc.RpcError) as refusal:
+                next(incoming)
+            assert refusal.value.code() == grpc.StatusCode.ALREADY_EXISTS
+            assert grid.get_node_ids() == [11]
+
+
+def test_an_answer_that_breaks_off_holds_up_no_invitation():
+    flower, pulling, given_up = Flower(None, [11]), threading.Event(), threading.Event()
+    flower.pull_messages = lambda ids: (pulling.set(), given_up.wait(60), [])[-1]
+    with streamed(flower, 10_000):
+        flower.invitations.get(timeout=20)
+        assert pulling.wait(20)
+        flower.nodes = [11, 12]
+        flower.invitations.get(timeout=20)
+        given_up.set()
+
+
+def test_a_node_that_cannot_open_its_stream_says_why_and_is_invited_again(caplog):
+    app = Mock(side_effect=lambda sent, _: Message(Error(2, "no route"), reply_to=sent))
+    flower = Flower(app, [11])
+    with flower.threads, streamed(flower, 10_000):
+        for _ in range(3):
+            flower.invitations.get(timeout=20)
+    assert "Node n11: no route" in caplog.text
 
 
 def test_with_flowers_messages_only_the_node_that_was_asked_can_answer():
