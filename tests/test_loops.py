@@ -86,6 +86,7 @@ def test_a_convolution_and_its_derivatives(shapes, stacks, count, channels, outp
     of_filters, of_bias = convolving.parameters_gradients(window, x, g)
     assert torch.equal(of_filters, of_w.flatten(1, -2))
     assert torch.equal(of_bias, g.sum((1, 2)))
+    assert torch.equal(convolving.sparse_filters_gradient(window, x, g), of_filters.mT)
     assert torch.equal(convolving.images_gradient(x.shape, window, matrix.mT.contiguous(), g), of_x)
 
 
@@ -101,6 +102,7 @@ def test_skipping_zeros_changes_no_convolution(channels, outputs):
 
     with loops.skipping_zeros():
         got = list(results())
+        assert torch.equal(convolving.sparse_filters_gradient(window, x, g), got[1].mT)
     assert all(map(torch.equal, got, results(), strict=True))
 
 
@@ -131,7 +133,7 @@ def test_a_dense_layers_products(stacks, rows, inputs, outputs, share, ways):
         operand = dense._operand(given, outputs)
         onto = room[:, 1:-1].view(stacks, outputs, inputs) if adding else None
         found = dense.outer_sums(given, g, weights if biased else None, onto, biases[:, 0])
-        both = turning.turned(multiplying.summed(operand, g, weights)[0], None)
+        both = turning.turned(multiplying.summed(operand, multiplying.plain(g), weights)[0], None)
     assert torch.equal(both, (g * weights[..., None]).mT @ x)
     assert torch.equal(got, x @ matrix + biased * bias[:, None])
     assert torch.equal(room, want) if adding else torch.equal(found, sums)

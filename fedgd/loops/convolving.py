@@ -3,11 +3,18 @@
 Images are [stacks, images, *space, channels], and each stack has its own filters.
 """
 
+import math
+
 import torch
 from torch import Tensor
 
-from fedgd.loops.multiplying import Axis, Operand, evenly, summed, times
+from fedgd.loops import MAY_SKIP_ZEROS, WIDE
+from fedgd.loops.multiplying import Axis, Operand, plain, summed, times
 from fedgd.loops.windows import Window
+
+_FEWEST_ENTRIES, _FEWEST_ADJACENT = 128, 24
+"""Of a window. With fewer, too many lanes stay empty when its entries lie along them."""
+_DENSEST, _SAMPLE = 0.15 if WIDE else 0.26, 1 << 14
 
 
 def _patches(images: Tensor, window: Window) -> Operand:
@@ -25,12 +32,29 @@ def convolve(images: Tensor, window: Window, filters: Tensor, bias: Tensor | Non
 
 def parameters_gradients(window: Window, images: Tensor, g: Tensor) -> list[Tensor]:
     """Of the filters and of the bias, for g[stacks, images, places, outputs]."""
-    found = summed(_patches(images, window), g.flatten(1, 2))
-    return [parts[:, 0] if parts.shape[1] == 1 else parts.sum(1) for parts in found]
+    found = summed(_patches(images, window), plain(g))
+    return list(map(_added, found))
+
+
+def is_sparse(window: Window, channels: int, g: Tensor) -> bool:
+    """Whether `sparse_filters_gradient` is faster. Under max pooling, most of g is zero."""
+    adjacent = channels * (window.size[-1] if window.dilation[-1] == 1 else 1)
+    wide = adjacent >= _FEWEST_ADJACENT and channels * math.prod(window.size) >= _FEWEST_ENTRIES
+    if not (wide and MAY_SKIP_ZEROS.get()):
+        return False
+    sample = g.view(-1)[:_SAMPLE]
+    return int(sample.count_nonzero()) <= _DENSEST * len(sample)
+
+
+def sparse_filters_gradient(window: Window, images: Tensor, g: Tensor) -> Tensor:
+    """[stacks, outputs, a window's entries], with g on the left, where its zeros are skipped."""
+    return _added(summed(plain(g), _patches(images, window))[0])
+
+
+def _added(parts: Tensor) -> Tensor:
+    return parts[:, 0] if parts.shape[1] == 1 else parts.sum(1)
 
 
 def images_gradient(shape: torch.Size, window: Window, filters: Tensor, g: Tensor) -> Tensor:
     """For images of this shape, and filters[stacks, outputs, a window's entries]."""
-    stacks, images, places, outputs = g.shape
-    rows = Operand(g, evenly(places, outputs), evenly(outputs), stacks, images, places)
-    return times(rows, filters, into=_patches(g.new_empty(shape), window))
+    return times(plain(g), filters, into=_patches(g.new_empty(shape), window))

@@ -48,7 +48,8 @@ class Product(NamedTuple):
 
     a: Operand
     b: Tensor
-    """[stacks, terms, columns]"""
+    b_rows: Axis
+    """Where the terms of all stacks lie in b."""
     c: Tensor
     c_rows: Axis
     pieces: Tensor
@@ -75,18 +76,19 @@ class Product(NamedTuple):
 @helper
 def offsets(axis: Any, first: int, end: int, into: Any, room: int) -> None:
     """Of the entries from `first` on. The first stands for any from `end` on."""
-    repeat, within = divmod(first, axis.length)
-    for i in range(min(room, end - first)):
-        into[i] = axis.table[within] + repeat * axis.step
-        within += 1
-        if within == axis.length:
-            repeat, within = repeat + 1, 0
+    (repeat, within), done, count = divmod(first, axis.length), 0, min(room, end - first)
+    while done < count:  # A stretch of the table at a time, which compiles to vectors.
+        stretch = min(axis.length - within, count - done)
+        table, own, shift = after(axis.table, within), after(into, done), repeat * axis.step
+        for i in range(stretch):
+            own[i] = table[i] + shift
+        repeat, within, done = repeat + 1, 0, done + stretch
     for i in range(end - first, room):
         into[i] = into[0]
 
 
 @helper
-def _pack(p: Any, first: int, count: int, column: int, width: int, panel: Any) -> Any:
+def _pack(p: Any, first: int, rows: Any, count: int, column: int, width: int, panel: Any) -> Any:
     """Copy so many of b's terms into the panel, and give their sum. `first` counts all stacks'."""
     total = every(0)
     if p.turned:
@@ -100,8 +102,8 @@ def _pack(p: Any, first: int, count: int, column: int, width: int, panel: Any) -
             transpose(square)
         return total
     for k in range(count):
-        values = load(p.b, (first + k) * p.columns + column, width)
-        fetch(p.b, (first + k) * p.columns + column + PAGE)
+        values = load(p.b, rows[k] + column, width)
+        fetch(p.b, rows[k] + column + PAGE)
         if p.weighted:
             values = values * every(p.weights[first + k])
         store(panel, k * WIDTH, WIDTH, values)
@@ -121,6 +123,7 @@ def _multiply(jobs: Any) -> None:
     p, a = jobs[0], jobs[0].a
     a_rows, c_rows = scratch(p.pieces, _ROWS_KNOWN), scratch(p.pieces, ROWS)
     terms, panels = scratch(p.pieces, _TERMS_KNOWN), scratch(p.b, _ALL_PANELS)
+    b_rows = scratch(p.pieces, TERMS)
     for task in share(a.stacks * p.parts):
         stack, first, last = records_of(a, task, p.parts)
         for i in range(first * p.c_rows.step, last * p.c_rows.step if p.overlapping else 0):
@@ -136,12 +139,13 @@ def _multiply(jobs: Any) -> None:
             for term in range(left, right, TERMS):
                 depth, adding = min(TERMS, right - term), p.overlapping or term > left
                 offsets(term_axis, term, right, terms, _TERMS_KNOWN)
+                in_b = term if p.summed else stack * right + term
+                offsets(p.b_rows, in_b, in_b + depth, b_rows, depth)
                 for j in range(many):
                     column, width = pieces[3 * j], pieces[3 * j + 2]
-                    in_b = term if p.summed else stack * right + term
-                    sums = _pack(p, in_b, depth, column, width, after(panels, j * PANEL))
+                    sums = _pack(p, in_b, b_rows, depth, column, width, after(panels, j * PANEL))
                     if p.summed:
-                        put(start, column, width, sums, adding)
+                        put(start, pieces[3 * j + 1], width, sums, adding)
                 for row in range(top, bottom, ROWS):
                     height = min(ROWS, bottom - row)
                     offsets(row_axis, row, bottom, a_rows, height + AHEAD)
@@ -163,13 +167,23 @@ def evenly(length: int, gap: int = 1) -> Axis:
 
 
 @lru_cache(256)
-def _pieces(columns: Tensor) -> tuple[Tensor, int, int]:
-    """From each column's offset in c to stretches of adjacent ones that fit the lanes."""
+def _pieces(columns: Tensor, in_b: bool = False) -> tuple[Tensor, int, int]:
+    """From each column's offset in c, or in b, to stretches of adjacent ones that fit the lanes."""
     places, found = columns.tolist(), []
     for _, adjacent in itertools.groupby(range(len(places)), lambda i: places[i] - i):
         stretch = list(adjacent)
-        found += [(i, places[i], min(WIDTH, stretch[-1] + 1 - i)) for i in stretch[::WIDTH]]
+        for i in stretch[::WIDTH]:
+            starts = (places[i], i) if in_b else (i, places[i])
+            found.append((*starts, min(WIDTH, stretch[-1] + 1 - i)))
     return torch.tensor(found), len(found), len(places)
+
+
+def plain(values: Tensor) -> Operand:
+    """Of contiguous values[stacks, records, columns] or [stacks, records, places, columns]."""
+    assert values.is_contiguous()
+    stacks, records, *places, columns = values.shape
+    axes = evenly(ROWS, columns), evenly(columns)
+    return Operand(values, *axes, stacks, records, math.prod(places))
 
 
 def parts_of(a: Operand, wanted: int = 1) -> int:
@@ -194,7 +208,7 @@ def times(
     if into is None:
         c, c_rows, c_columns = (
             b.new_empty(stacks, rows, columns),
-            evenly(1, columns),
+            evenly(ROWS, columns),
             evenly(columns),
         )
     else:
@@ -204,6 +218,7 @@ def times(
     job = Product(
         a,
         b.mT.contiguous() if turned else b,
+        evenly(TERMS, columns),
         c,
         c_rows,
         *_pieces(c_columns.table),
@@ -218,27 +233,28 @@ def times(
     return c
 
 
-def summed(a: Operand, g: Tensor, weights: Tensor | None = None) -> tuple[Tensor, Tensor]:
+def summed(a: Operand, g: Operand, weights: Tensor | None = None) -> tuple[Tensor, Tensor]:
     """aᵀg as [stacks, parts, a's short axis, columns], and g's sums as [stacks, parts, columns].
 
-    The parts are still to be added up. `weights` multiply the rows of g[stacks, rows, columns].
+    The parts are still to be added up. `weights[stacks, rows]` multiply the rows of g.
     """
-    stacks, rows, columns = g.shape
+    stacks, rows, columns = g.stacks, g.records * g.places, g.short.length
     assert (stacks, rows) == (a.stacks, a.records * a.places)
     assert rows
     assert weights is None or weights.numel() == stacks * rows
     # Each part has a whole result of its own, so there are a few for each core and no more.
     parts = min(-(-4 * torch.get_num_threads() // stacks), parts_of(a))
-    c = g.new_empty(stacks, parts, a.short.length, columns)
+    c = g.values.new_empty(stacks, parts, a.short.length, columns)
     job = Product(
         a,
-        g,
+        g.values,
+        g.long,
         c,
         evenly(a.short.length, columns),
-        *_pieces(evenly(columns).table),
+        *_pieces(g.short.table, in_b=True),
         parts=parts,
         skipping=MAY_SKIP_ZEROS.get(),
-        start=g.new_empty(stacks, parts, columns),
+        start=g.values.new_empty(stacks, parts, columns),
         weights=NOTHING if weights is None else weights.contiguous(),
         weighted=weights is not None,
         summed=True,

@@ -38,12 +38,12 @@ def _operand(x: Inputs, outputs: int) -> Any:
         return None
     if isinstance(x, Tensor) and not _suits_the_loop(x, stacks, rows, max(width, outputs)):
         return None
-    from fedgd.loops.multiplying import Axis, Operand, evenly
+    from fedgd.loops.multiplying import Axis, Operand, evenly, plain
 
     if isinstance(x, Picked):
         starts = Axis(x.index.reshape(-1) * width, stacks * rows, 0)
         return Operand(x.table, starts, evenly(width), stacks, rows, scattered=True)
-    return Operand(x.contiguous(), evenly(1, width), evenly(width), stacks, rows)
+    return plain(x.contiguous())
 
 
 def _is_narrow(inputs: int, outputs: int) -> bool:
@@ -78,10 +78,10 @@ def outer_sums(
     fits = copies == 1 or copies * inputs * outputs <= rows * (inputs + outputs)
     operand = _operand(a, outputs) if fits else None
     if operand and not _is_narrow(inputs, outputs):
-        from fedgd.loops.multiplying import summed
+        from fedgd.loops.multiplying import plain, summed
         from fedgd.loops.turning import turned
 
-        parts, biases = summed(operand, g.contiguous(), weights)
+        parts, biases = summed(operand, plain(g.contiguous()), weights)
         if bias is not None:
             bias += biases.sum(1)
         return turned(parts, onto)

@@ -2,6 +2,7 @@
 
 import weakref
 from dataclasses import replace
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -160,6 +161,26 @@ def test_rows_read_in_place_give_the_loops_answer(model, way, repeats, joined, i
     w, members = points(block), MEMBERS[:repeats]
     assert_close(block.answer(1, w, members), looped(block, w, members))
     assert in_place or way.startswith("fed")
+
+
+def pooled():
+    return nn.Sequential(
+        nn.Linear(FEATURES, 16 * 72), nn.Unflatten(1, (16, 9, 8)), nn.Conv2d(16, 20, 3, padding=1),
+        nn.ReLU(), nn.MaxPool2d(4), nn.Flatten(), nn.Linear(80, 3),
+    )  # fmt: skip
+
+
+@pytest.mark.parametrize("way", ["plain", "record clip", "client clip", "fedavg, record clip"])
+def test_skipping_the_zeros_that_pooling_leaves_gives_the_loops_answer(way, in_place, monkeypatch):
+    from fedgd.loops import convolving
+
+    sparse = Mock(wraps=convolving.sparse_filters_gradient)
+    monkeypatch.setattr(convolving, "sparse_filters_gradient", sparse)
+    block = block_of(scenario(model={"name": pooled}, **WAYS[way]))
+    w = points(block)
+    sparse.reset_mock()
+    assert_close(block.answer(1, w, MEMBERS), looped(block, w, MEMBERS))
+    assert sparse.called
 
 
 @pytest.mark.parametrize("way", ["plain", "record clip", "client clip"])
