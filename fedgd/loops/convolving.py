@@ -14,7 +14,7 @@ from fedgd.loops.windows import Window
 
 _FEWEST_ENTRIES, _FEWEST_ADJACENT = 128, 24
 """Of a window. With fewer, too many lanes stay empty when its entries lie along them."""
-_DENSEST, _SAMPLE = 0.15 if WIDE else 0.26, 1 << 14
+_DENSEST = 1 / 8 if WIDE else 1 / 4
 
 
 def _patches(images: Tensor, window: Window) -> Operand:
@@ -36,14 +36,15 @@ def parameters_gradients(window: Window, images: Tensor, g: Tensor) -> list[Tens
     return list(map(_added, found))
 
 
-def is_sparse(window: Window, channels: int, g: Tensor) -> bool:
-    """Whether `sparse_filters_gradient` is faster. Under max pooling, most of g is zero."""
+def is_sparse(window: Window, channels: int, density: float) -> bool:
+    """Whether `sparse_filters_gradient` is faster, where at most this share of g is not zero.
+
+    The share must not be read off g: the ways differ for a record that overflows, so one record
+    would decide whether the others count.
+    """
     adjacent = channels * (window.size[-1] if window.dilation[-1] == 1 else 1)
     wide = adjacent >= _FEWEST_ADJACENT and channels * math.prod(window.size) >= _FEWEST_ENTRIES
-    if not (wide and MAY_SKIP_ZEROS.get()):
-        return False
-    sample = g.view(-1)[:_SAMPLE]
-    return int(sample.count_nonzero()) <= _DENSEST * len(sample)
+    return wide and density <= _DENSEST and MAY_SKIP_ZEROS.get()
 
 
 def sparse_filters_gradient(window: Window, images: Tensor, g: Tensor) -> Tensor:

@@ -522,3 +522,35 @@ def test_a_record_whose_terms_cancel_moves_the_sum_by_no_more_than_the_clip(rows
 
     moved = rows * np.linalg.norm(answer(0) - answer(np.nan))  # The second is erased.
     assert 0 < moved < 1.001 * RECORD["clip"]
+
+
+@pytest.mark.parametrize("pool", [nn.AvgPool1d(2), nn.MaxPool1d(2), nn.MaxPool1d(8)], ids=repr)
+def test_one_record_does_not_decide_whether_those_that_overflow_count(pool, in_place):
+    """They overflow at the last place, which the pooling drops, so the gradient there is zero."""
+    rows, length, rng = 40, 578, np.random.default_rng(0)
+
+    def forward(m, x):
+        hidden = m.first(x.unflatten(1, (4, length))).mul(1e20)
+        return m.out(pool(m.second(hidden).relu()).mul(1e-20).flatten(1))
+
+    def build():
+        kept = (length - 3) // int(np.ravel(pool.kernel_size)[0])
+        layers = {"first": nn.Conv1d(4, 32, 1), "second": nn.Conv1d(32, 32, 4)}
+        return Custom(forward, **layers, out=nn.Linear(32 * kept, 2))
+
+    x = rng.uniform(-1, 1, (rows, 4, length))
+    x[1:, :, -1] = 1e25
+
+    def answer(scale, label):
+        own, y = x.reshape(rows, -1).copy(), np.array([label, *[0] * (rows - 2), 1])
+        own[0] *= scale
+        data = {"source": [(own, y)], "scale": "none", "test_fraction": 0.0}
+        data["categories"] = {"y": [0, 1]}
+        made = scenario(data=data, model={"name": build}, privacy=RECORD, repeats=1)
+        plan, federation = prepare(made)
+        block = Block(Stack([plan]), federation.train, range(1), Randomness(0))
+        return rows * block.answer(1, plan.model.start()[None], None)
+
+    # With one of the labels the model is so sure of the first record that its gradient is zero.
+    for label in (0, 1):
+        assert np.linalg.norm(answer(1, 0) - answer(1e6, label)) < 2.001 * RECORD["clip"]

@@ -5,7 +5,7 @@ none hands a value to Python, then every record takes those same calls.
 """
 
 import contextlib
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
@@ -85,13 +85,20 @@ class _Tracer(TorchFunctionMode):
         elif func in _SOFTMAXES and x.ndim and kwargs.get("dim", *rest[:1]) in (-1, x.ndim - 1):
             self.links.append(Plain(func, (-1,), shape=x.shape[-1:]))
         elif x.ndim - 2 == _POOLS.get(func):
-            # Taking the maxima first gives the same, and leaves the activation fewer numbers.
-            last = self.links[-1] if self.links and func in _MAX_POOLS else None
-            sooner = isinstance(last, Plain) and last.func in _RISING
-            self.links.insert(len(self.links) - sooner, Plain(func, rest, kwargs, x.shape[1:]))
+            self._pool(Plain(func, rest, kwargs, x.shape[1:]), result.numel() / x.numel())
         else:
             return func in _RESHAPES
         return True
+
+    def _pool(self, pool: Plain, share: float) -> None:
+        """It gives this share of the numbers that it takes."""
+        links, at = self.links, len(self.links)
+        if links and pool.func in _MAX_POOLS:
+            # Taking the maxima first gives the same, and leaves the activation fewer numbers.
+            at -= isinstance(links[-1], Plain) and links[-1].func in _RISING
+            if at and isinstance(before := links[at - 1], Ruled):
+                links[at - 1] = replace(before, density=share)
+        links.insert(at, pool)
 
     def _layer(self, func: Any, args: Any, kwargs: dict[str, Any], tensors: list[Tensor]) -> bool:
         x, layer = args[0], RULES[func](*args, **kwargs)

@@ -53,7 +53,7 @@ def convolution(
             if site.owners > 1 and grams_are_cheaper(each.shape[2], weight[0].numel(), outputs):
                 return of_patches(Outer(site.by_owner(patches(given)), each)), site.summed(g)
             owned = (t.view(len(t) * site.owners, -1, *t.shape[2:]) for t in (given, g))
-            if convolving.is_sparse(window, channels, g):
+            if convolving.is_sparse(window, channels, site.density):
                 found = convolving.sparse_filters_gradient(window, *owned)
                 return of_patches(Dense(found.view(len(g), site.owners, -1))), site.summed(g)
             of_filters, of_bias = (

@@ -27,11 +27,13 @@ class Ruled(Link):
     """Of a record, as the layer takes it."""
     in_place: bool
     """Whether it can read `Picked` rows."""
+    density: float = 1
+    """The share of its results that max pooling passes on."""
 
     def __call__(self, x: Inputs, uses: Uses) -> Tensor:
         if not self.in_place or x.shape[2:] != self.shape:
             x = whole(x).reshape(*x.shape[:2], *self.shape)
-        return self.layer.apply(x, uses.site(self.layer))
+        return self.layer.apply(x, uses.site(self.layer, self.density))
 
 
 @dataclass(frozen=True)

@@ -27,6 +27,8 @@ class Site:
     anchor: Tensor
     """Requires a gradient, so that autograd goes back as far as the first layer."""
     keep: Callable[[Forms], None]
+    density: float
+    """At most this share of the gradient at the layer's result is not zero, whatever the rows."""
 
     @property
     def weight(self) -> Tensor:

@@ -43,7 +43,7 @@ class Uses:
         self.kept: dict[str, list[Form]] = defaultdict(list)
         self._masks = 0
 
-    def site(self, layer: Layer) -> Site:
+    def site(self, layer: Layer, density: float = 1) -> Site:
         names = [self.layout.name_of(p) for p in (layer.weight, layer.bias)]
         kept = self.kept
 
@@ -61,7 +61,7 @@ class Uses:
             bias = self.layout.shaped(names[1], self.work.dense(names[1]))
         elif bias is not None:  # It is frozen.
             bias = bias.expand(len(self.work.rows), *bias.shape)
-        return Site(weight, bias, self.owners, self.anchor, keep)
+        return Site(weight, bias, self.owners, self.anchor, keep, density)
 
     def mask(self, shape: tuple[int, ...], p: float, dtype: torch.dtype) -> Tensor:
         """[runs, records, *shape]: the next of dropout's."""
