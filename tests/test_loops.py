@@ -244,6 +244,23 @@ def test_group_norm_and_its_derivatives(runs, count, places, groups, width):
         assert (ours - theirs).norm() < 1e-5 * theirs.norm()
 
 
+@quick
+@given(windows(2), st.integers(1, 3), st.integers(1, 4), st.integers(1, 3), widths)
+def test_group_norm_that_pools_gives_what_the_two_give_in_turn(shapes, runs, count, groups, width):
+    """Whole numbers, so there are ties, and weights that are negative or zero."""
+    (window, space), channels = shapes, groups * width
+    x, (weight, bias) = whole(runs, count, *space, channels), whole(2, runs, channels, seed=1)
+    normal, alone = normalising.normalise(x, groups, weight, bias, 1e-5)
+    images = normal.flatten(0, 1).movedim(-1, 1).requires_grad_()
+    want = F.max_pool2d(images, window.size, window.stride, 0, window.dilation).movedim(1, -1)
+    got, norm = normalising.normalise(x, groups, weight, bias, 1e-5, window)
+    assert torch.equal(got.flatten(0, 1), want)
+    g = whole(*want.shape, seed=2)
+    spread = torch.autograd.grad(want, images, g)[0].movedim(1, -1).contiguous()
+    found = normalising.derivatives(norm, g), normalising.derivatives(alone, spread)
+    assert all(map(torch.equal, *found, strict=True))
+
+
 def test_tanh_is_within_rounding_of_the_truth():
     x = torch.cat([torch.linspace(-12, 12, 2_000_003), torch.logspace(-30, 38, 1001)])
     got, want = Tanh.apply(x), x.double().tanh()
@@ -271,6 +288,7 @@ def test_an_image_that_is_not_finite_spoils_no_other(width):
         pool(x[0], window, False),
         pool(x[0], window, True),
         normalising.normalise(x.flatten(2, 3), 1, filters[:, 0], filters[:, 1], 1e-5)[0][0],
+        normalising.normalise(x, 1, filters[:, 0], filters[:, 1], 1e-5, window)[0][0],
     ):
         assert result.flatten(1).isfinite().all(1).tolist() == [True, False, True]
 

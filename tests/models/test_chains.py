@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import nn
 from zoo import Custom, assert_matches_autograd, head, network, plain_gradients, sample
 
+from fedgd import loops
 from fedgd.models.network.architectures import cnn, mlp
 from fedgd.models.network.chain import Chained
 from fedgd.models.network.passes import Batched
@@ -59,6 +60,15 @@ CHAINS = {
     "writes into a copy": (dense(lambda m, x: m.out(m.a(x.to(copy=True).relu_()))), ROW),
     "a hook that scales": (lambda: hooked(lambda _, __, result: result * 2), ROW),
     "relu, then maxima": image(nn.GroupNorm(2, 4), nn.ReLU(True), nn.MaxPool2d(2)),
+    "norm, then maxima twice": image(nn.GroupNorm(1, 4), nn.MaxPool2d(2, 1), nn.MaxPool2d(2)),
+    "norm, then padded maxima": image(nn.GroupNorm(2, 4), nn.MaxPool2d(2, ceil_mode=True)),
+    "norm, then means": image(nn.GroupNorm(2, 4), nn.AvgPool2d(2)),
+    "norm along a row": image(nn.Flatten(2), nn.GroupNorm(2, 4), nn.Tanh(), nn.MaxPool1d(3, 2)),
+    "norm, reshaped for the maxima": image(nn.GroupNorm(2, 4), nn.Flatten(2), nn.MaxPool1d(4)),
+    "norm of a volume": (
+        lambda: head(nn.GroupNorm(2, 4), nn.MaxPool3d((1, 2, 3)), shape=(4, 2, 4, 7)),
+        (4, 2, 4, 7),
+    ),
     "sigmoid, then padded maxima": image(nn.Sigmoid(), nn.MaxPool2d(3, 2, 1), nn.MaxPool2d(2)),
     "gelu, which falls, then maxima": image(nn.GELU(), nn.MaxPool2d(2)),
     "in place after the maxima": image(nn.ReLU(), nn.MaxPool2d(2), nn.LeakyReLU(0.3, True)),
@@ -90,6 +100,14 @@ def test_only_a_chain_is_run_as_one_and_all_match_autograd(name, dtype, shared):
     assert_matches_autograd(model, module, shape, shared=shared)
     if name in CHAINS:
         assert model.survey.training.trace()
+
+
+@pytest.mark.skipif(not loops.can_run(), reason="needs the compiled loops")
+@pytest.mark.parametrize(("dtype", "poolings"), [(torch.float32, 0), (torch.float64, 1)])
+def test_a_compiled_group_norm_takes_its_own_maxima(dtype, poolings):
+    model, _ = network(*CHAINS["relu, then maxima"], dtype=dtype)
+    links = model.survey.training.trace().links
+    assert sum(getattr(link, "func", None) is F.max_pool2d for link in links) == poolings
 
 
 def test_a_forward_that_changes_its_mind_is_followed():

@@ -6,7 +6,7 @@ none hands a value to Python, then every record takes those same calls.
 
 import contextlib
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from fedgd.models.internals import has_hooks, writes
+from fedgd.models.network.kernels import MAX_POOLS, POOLS, window_of
 from fedgd.models.network.layers import RULES
 from fedgd.models.network.links import Dropout, Link, Plain, Ruled
 from fedgd.models.network.parameters import Layout
@@ -37,8 +38,6 @@ _ELEMENTWISE = _RISING | _named(
     "relu6 leaky_relu elu selu celu gelu silu mish softplus hardtanh hardswish add sub mul div neg"
 )
 _SOFTMAXES = _named("softmax log_softmax")
-_MAX_POOLS = {getattr(F, f"max_pool{axes}d"): axes for axes in (1, 2, 3)}
-_POOLS = _MAX_POOLS | {getattr(F, f"avg_pool{axes}d"): axes for axes in (1, 2, 3)}
 
 
 class _Tracer(TorchFunctionMode):
@@ -84,20 +83,25 @@ class _Tracer(TorchFunctionMode):
             self.links += [Dropout(kwargs["p"])] if kwargs["training"] and kwargs["p"] else []
         elif func in _SOFTMAXES and x.ndim and kwargs.get("dim", *rest[:1]) in (-1, x.ndim - 1):
             self.links.append(Plain(func, (-1,), shape=x.shape[-1:]))
-        elif x.ndim - 2 == _POOLS.get(func):
-            self._pool(Plain(func, rest, kwargs, x.shape[1:]), result.numel() / x.numel())
+        elif x.ndim - 2 == MAX_POOLS.get(func):
+            self._max_pool(Plain(func, rest, kwargs, x.shape[1:]), x, result)
+        elif x.ndim - 2 == POOLS.get(func):
+            self.links.append(Plain(func, rest, kwargs, x.shape[1:]))
         else:
             return func in _RESHAPES
         return True
 
-    def _pool(self, pool: Plain, share: float) -> None:
-        """It gives this share of the numbers that it takes."""
-        links, at = self.links, len(self.links)
-        if links and pool.func in _MAX_POOLS:
-            # Taking the maxima first gives the same, and leaves the activation fewer numbers.
-            at -= isinstance(links[-1], Plain) and links[-1].func in _RISING
-            if at and isinstance(before := links[at - 1], Ruled):
-                links[at - 1] = replace(before, density=share)
+    def _max_pool(self, pool: Plain, x: Tensor, result: Tensor) -> None:
+        links = self.links
+        # Taking the maxima first gives the same, and leaves the activation fewer numbers.
+        at = len(links) - any(isinstance(k, Plain) and k.func in _RISING for k in links[-1:])
+        if at and isinstance(before := links[at - 1], Ruled):
+            layer, window = before.layer, window_of(pool.func, (x, *pool.args), pool.kwargs)
+            if layer.pooled and window and before.shape == x.shape:
+                both = replace(layer, apply=partial(layer.pooled, window), pooled=None)
+                links[at - 1] = replace(before, layer=both)
+                return
+            links[at - 1] = replace(before, density=result.numel() / x.numel())
         links.insert(at, pool)
 
     def _layer(self, func: Any, args: Any, kwargs: dict[str, Any], tensors: list[Tensor]) -> bool:

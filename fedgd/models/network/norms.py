@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fedgd import loops
+from fedgd.loops.windows import Window
 from fedgd.models.network.sites import Layer, Site, step
 
 
@@ -64,28 +65,28 @@ def group_norm(
 ) -> Layer | None:
     def by_torch(x: Tensor, site: Site) -> Tensor:
         # Channels first: on channels last, torch loses a small variance beside a large mean.
-        normal = F.group_norm(x.flatten(0, 1).mT.contiguous(), num_groups, eps=eps).mT
-        return _scale_and_shift(normal.reshape(len(x), -1, x.shape[3]), site)
+        normal = F.group_norm(x.flatten(0, 2).contiguous(), num_groups, eps=eps)
+        last = normal.view(x.shape).movedim(3, -1)
+        result = _scale_and_shift(last.reshape(len(x), -1, x.shape[3]), site)
+        return result.reshape(last.shape).movedim(-1, 3)
 
-    def by_loop(x: Tensor, site: Site) -> Tensor:
+    def by_loop(window: Window | None, x: Tensor, site: Site) -> Tensor:
         from fedgd.loops.normalising import derivatives, normalise
 
+        images = x.flatten(1, 2).movedim(2, -1)
         shift = torch.zeros_like(site.weight) if site.bias is None else site.bias
-        given, scale, shift = (t.detach().contiguous() for t in (x, site.weight, shift))
-        result, norm = normalise(given, num_groups, scale, shift, eps)
+        given, scale, shift = (t.detach().contiguous() for t in (images, site.weight, shift))
+        found, norm = normalise(given, num_groups, scale, shift, eps, window)
 
         def backward(g: Tensor, further: bool) -> Tensor:
             of_x, of_weight, of_bias = derivatives(norm, g.contiguous())
             site.keep((site.summed(of_weight), None if site.bias is None else site.summed(of_bias)))
             return of_x
 
-        return step(x, site, lambda: result, backward)
+        result = step(images, site, lambda: found, backward)
+        return result.view(*x.shape[:3], *result.shape[2:]).movedim(-1, 3)
 
     def apply(x: Tensor, site: Site) -> Tensor:
-        """Both ways take [runs, images, places, channels]."""
-        last = x.movedim(3, -1)
-        by_place = last.reshape(len(x), x.shape[1] * x.shape[2], -1, x.shape[3])
-        result = (by_loop if loops.can_take(x) else by_torch)(by_place, site)
-        return result.reshape(last.shape).movedim(-1, 3)
+        return by_loop(None, x, site) if loops.can_take(x) else by_torch(x, site)
 
-    return None if weight is None else Layer(input, weight, bias, apply)
+    return None if weight is None else Layer(input, weight, bias, apply, by_loop)

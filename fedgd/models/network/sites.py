@@ -7,6 +7,7 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 
+from fedgd.loops.windows import Window
 from fedgd.models.copies import Moved
 from fedgd.models.dense import affine
 from fedgd.models.forms import Dense, Form, Outer
@@ -51,6 +52,8 @@ class Layer:
     bias: Tensor | None
     apply: Callable[[Any, Site], Tensor]
     """Of a tensor. A linear layer takes `Picked` rows too."""
+    pooled: Callable[[Window, Tensor, Site], Tensor] | None = None
+    """As `apply` and then the maxima in a window, if a compiled loop does both at once."""
 
 
 class _Step(torch.autograd.Function):
