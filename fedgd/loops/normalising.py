@@ -45,7 +45,7 @@ class Step(NamedTuple):
     outer: Tensor
     """The pooled result, or on the way back the gradient at the result."""
     whole: Tensor
-    """Like x: what is computed for each of its entries."""
+    """Like x: the result, or the gradient at x. Pooling needs only each thread's first image."""
     sums: Tensor
     """[runs, images, 4, channels], to work in."""
 
@@ -75,6 +75,7 @@ def _forward(jobs: Any) -> None:
     p, pooled, whole, room = jobs[0]
     floats, count, images = p.places * p.channels, p.places * p.width, share(p.runs * p.images)
     for image in images:
+        # What is pooled at once takes the same room every time, which stays in the cache.
         result = after(whole, (images.start if p.pools else image) * floats)
         own, parameters = image * p.channels, image // p.images * p.channels
         x, sums = after(p.x, image * floats), after(room, 4 * own)

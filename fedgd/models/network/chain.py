@@ -94,7 +94,8 @@ class _Tracer(TorchFunctionMode):
     def _max_pool(self, pool: Plain, x: Tensor, result: Tensor) -> None:
         links = self.links
         # Taking the maxima first gives the same, and leaves the activation fewer numbers.
-        at = len(links) - any(isinstance(k, Plain) and k.func in _RISING for k in links[-1:])
+        rises = links and isinstance(links[-1], Plain) and links[-1].func in _RISING
+        at = len(links) - bool(rises)
         if at and isinstance(before := links[at - 1], Ruled):
             layer, window = before.layer, window_of(pool.func, (x, *pool.args), pool.kwargs)
             if layer.pooled and window and before.shape == x.shape:
