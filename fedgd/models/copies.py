@@ -45,7 +45,14 @@ class Moved:
         by_run = torch.unflatten(x, 0, (-1, runs)).transpose(0, 1).flatten(1, 2)
         result = torch.unflatten(product(by_run, self.shared), 1, (-1, rows))
         result = result.transpose(0, 1).flatten(0, 1)
-        return result.baddbmm_(x @ self.g.mT, self.a) if self.a.shape[1] else result
+        if not self.a.shape[1]:
+            return result
+        inner = x @ self.g.mT
+        if not inner.sum().isfinite():  # The matrix itself need not overflow, and both must agree.
+            over = ~inner.isfinite().all((1, 2))
+            own, g, a = (t[over].double() for t in (x, self.g, self.a))
+            result[over], inner[over] = (own @ g.mT @ a).add_(result[over]).to(x.dtype), 0
+        return result.baddbmm_(inner, self.a)
 
     def plus(self, step: Form) -> Moved | None:
         """After a step of the first trainees, unless the matrices themselves would be cheaper."""

@@ -15,6 +15,7 @@ from fedgd.data.federation import Rows
 from fedgd.models import gradient_backend
 from fedgd.models.base import Batch, Gradients, find_device
 from fedgd.models.copies import Copies, Parts
+from fedgd.models.forms import gram
 from fedgd.models.linear import Design, Linear
 from fedgd.models.precision import full_precision
 from fedgd.node.allocator import keep_freed_memory
@@ -91,18 +92,17 @@ class Hosted:
         keep_freed_memory()
 
     def _grams(self, sizes: Ints) -> Tensor | None:
-        """`Batch.gram` for the clients with so few rows that it adds a quarter to their memory."""
+        """`Batch.gram` for the clients with so few rows that it adds half to their memory."""
         small = np.flatnonzero(4 * sizes <= self._features)
         if not len(small):
             return None
         x = self._rows.x[0, 0].flatten(1)
-        table = x.new_zeros(len(x), int(sizes[small].max()))
+        table = x.new_zeros(len(x), int(sizes[small].max()), dtype=torch.float64)
         small = small[np.argsort(-sizes[small], kind="stable")]
         for part in chunks(sizes[small], self.limit(1, 1), 0, spare=0):
             size = int(sizes[small[part.start]])
             rows = torch.from_numpy(self.starts[small[part], None] + np.arange(size)).to(x.device)
-            own = x[rows]
-            table[rows, :size] = own @ own.mT
+            table[rows, :size] = gram(x[rows][None])[0]
         return table[None, None]
 
     def compute[Result](self, work: Callable[[], Result]) -> Result:
