@@ -41,6 +41,15 @@ class Batches:
         return bool((self.rates == 1).all())
 
     @property
+    def longest(self) -> Ints:
+        """The most rows in each client's batch. A Poisson one has more with chance under 1e-15."""
+        if self.scheme != "poisson":
+            return self.divisors
+        third = 15 * np.log(10) / 3  # Bernstein's inequality
+        excess = third + np.sqrt(third**2 + 6 * third * self.divisors)
+        return np.asarray(np.minimum(self.sizes, self.divisors + np.ceil(excess)), np.int64)
+
+    @property
     def overshoot(self) -> float:
         """The longest that a batch's gradient can be, over the longest record gradient."""
         return 1 / float(self.rates.min()) if self.scheme == "poisson" else 1.0

@@ -45,14 +45,7 @@ class Moved:
         by_run = torch.unflatten(x, 0, (-1, runs)).transpose(0, 1).flatten(1, 2)
         result = torch.unflatten(product(by_run, self.shared), 1, (-1, rows))
         result = result.transpose(0, 1).flatten(0, 1)
-        if not self.a.shape[1]:
-            return result
-        inner = x @ self.g.mT
-        if not inner.sum().isfinite():  # The matrix itself need not overflow, and both must agree.
-            over = ~inner.isfinite().all((1, 2))
-            own, g, a = (t[over].double() for t in (x, self.g, self.a))
-            result[over], inner[over] = (own @ g.mT @ a).add_(result[over]).to(x.dtype), 0
-        return result.baddbmm_(inner, self.a)
+        return result.baddbmm_(x @ self.g.mT, self.a) if self.a.shape[1] else result
 
     def plus(self, step: Form) -> Moved | None:
         """After a step of the first trainees, unless the matrices themselves would be cheaper."""
@@ -119,6 +112,14 @@ class Copies:
                 self._parts[name] = moved
             else:
                 step.add_to(self._dense(name)[: len(steps.zeros)], None)
+
+    def rest(self, taken: int, steps: int) -> None:
+        """After those `taken`, go to the forms that so many steps of the same shape would leave."""
+        for name, part in self._parts.items():
+            if isinstance(part, Moved) and taken < steps:
+                places = part.a.shape[1] // taken * (steps - taken)
+                a, g = (t.new_zeros(()).expand(1, 1, places, t.shape[2]) for t in (part.a, part.g))
+                self._parts[name] = part.plus(Outer(a, g)) or part.dense()
 
     def changes(self) -> Vectors:
         """[runs, units]: w minus where each trainee is. This uses the copies up."""

@@ -19,13 +19,10 @@ from fedgd.models.dense import outer_sums
 from fedgd.models.picked import Inputs, whole
 from fedgd.models.products import product
 
-# Writing one gradient entry and reading it twice costs about this many multiply-adds in float64.
-_COST_OF_AN_ENTRY = 10
+# Writing one gradient entry and reading it twice costs about this many multiply-adds.
+_COST_OF_AN_ENTRY = 20
 # torch adds squares up one after another, so a longer sum would come out too small.
 _LONGEST_SUM = 1 << 13
-# Beside a larger square, float32 may overflow, or lose a small one that matters.
-_HUGE = 1e30
-_CACHED = 1 << 19
 
 
 class Form(ABC):
@@ -69,25 +66,8 @@ def squares(values: Tensor) -> Tensor:
     return norms.square_()
 
 
-def gram(values: Tensor) -> Tensor:
-    """In float64, of values[runs, owners, places, width]."""
-    flat = values.flatten(0, 1)
-    found = flat.new_empty(len(flat), flat.shape[1], flat.shape[1], dtype=torch.float64)
-    count = max(2, _CACHED // max(1, flat[0].numel())) if flat.is_cpu else len(flat)
-    for some, into in zip(flat.split(count), found.split(count), strict=True):
-        torch.bmm(some := some.double(), some.mT, out=into)
-    return torch.unflatten(found, 0, values.shape[:2])
-
-
-def _by_grams(of_a: Tensor, g: Tensor, inputs: int) -> Tensor:
-    """An Outer's squared norms, given a aᵀ."""
-    terms, eps = gram(g).mul_(of_a), torch.finfo(g.dtype).eps
-    # Large terms can cancel and leave mostly the rounding error of their size, here or in the sum
-    # that is sent. That must not let a long gradient pass for a short one.
-    size = terms.diagonal(dim1=2, dim2=3).sqrt().sum(2)
-    error = (inputs + g.shape[3]) * torch.finfo(terms.dtype).eps
-    norms = terms.sum((2, 3)).abs_().addcmul_(size, size, value=error).sqrt_().mul_(1 + eps)
-    return norms.maximum(2 * math.sqrt(eps) * size).square_().to(g.dtype)
+def _gram(values: Tensor) -> Tensor:
+    return values @ values.mT
 
 
 def grams_are_cheaper(places: int, inputs: int, outputs: int, known: bool = False) -> bool:
@@ -126,7 +106,7 @@ class Outer(Form):
     g: Tensor
     """[runs, owners, places, outputs]: the loss's gradient at the layer's output."""
     gram: Tensor | None = None
-    """[runs or 1, owners, places, places]: a aᵀ if known, in float64 for several places."""
+    """[runs or 1, owners, places, places]: a aᵀ, where it is already known."""
     bias: Form | None = None
     """Σ_t g_t, if the layer has a bias. With one place, its norms serve here too."""
 
@@ -137,20 +117,23 @@ class Outer(Form):
         return Dense(self.sums(None, owners))
 
     def squares(self) -> Tensor:
-        """‖Σ g_t a_tᵀ‖² = ⟨a aᵀ, g gᵀ⟩, which never forms the gradient.
-
-        The padding chooses between this and writing it out, and others' rows set the padding. So
-        the two must agree: this may neither overflow sooner nor need a margin that shows.
-        """
+        """‖Σ g_t a_tᵀ‖² = ⟨a aᵀ, g gᵀ⟩, which never forms the gradient."""
         a, g = self.a, self.g
-        if a.shape[2] > 1:
-            return _by_grams(gram(whole(a)) if self.gram is None else self.gram, g, a.shape[3])
-        inputs = (squares(whole(a)) if self.gram is None else self.gram[..., 0].to(g))[..., 0]
-        outputs = (self.bias or Dense(g[:, :, 0])).squares()
-        found, sides = inputs * outputs, inputs + outputs
-        if not sides.max() < _HUGE:
-            huge = ~(sides < _HUGE)
-            found[huge] = _by_grams(gram(whole(a[huge])[None]), g[huge][None], a.shape[3])[0]
+        if a.shape[2] == 1:
+            inputs = squares(whole(a)) if self.gram is None else self.gram[..., 0]
+            return inputs[..., 0] * (self.bias or Dense(g[:, :, 0])).squares()
+        terms = (g @ g.mT).mul_(_gram(whole(a)) if self.gram is None else self.gram)
+        # Large terms can cancel and leave mostly their rounding error, which must not let a long
+        # gradient pass for a short one. Products of n numbers are off by up to nε/2, and in
+        # practice by under 2√n·ε. That is added, and where the worst case matters, float64 decides.
+        unit = terms.diagonal(dim1=2, dim2=3).sqrt().sum(2).square_().mul_(torch.finfo(g.dtype).eps)
+        n, found = a.shape[3] + g.shape[3], terms.sum((2, 3)).abs_()
+        doubtful = unit * (n / 2) > found / 100
+        found.add_(unit, alpha=2 * math.sqrt(n) + 4)
+        if g.dtype != torch.float64 and doubtful.any():
+            exact = Outer(whole(a[doubtful])[None].double(), g[doubtful][None].double())
+            # The gradient is rounded too.
+            found[doubtful] = exact.squares()[0].to(found) + 4 * unit[doubtful]
         return found
 
     def _factors(self, weights: Tensor | None, groups: int) -> tuple[Inputs, Tensor, Tensor | None]:

@@ -19,6 +19,7 @@ from fedgd.node.hosted import Clip, Hosted, Piece
 from fedgd.node.layout import Selection
 from fedgd.node.local import LocalTraining
 from fedgd.node.summing import Sum, gathered
+from fedgd.node.tiers import Tiers
 from fedgd.randomness import Ahead, Floats, GaussianNoise, Ints, Randomness, Streams
 from fedgd.rounds.stack import Stack
 
@@ -36,6 +37,7 @@ class Cohort:
     """For each stage of noise."""
     deviation: Tensor
     """[runs or 1, 1]: of the noise on the sum, if that on the messages is Gaussian."""
+    tiers: Tiers | None
     everyone: bool = False
     """Whether these are all the block's clients, as in every other round."""
 
@@ -76,6 +78,12 @@ class Block:
         rows_used = int(self.estimator.batches.divisors[clients.start : clients.stop].sum())
         self._batches = Ahead[list[Chunk]](stack.runs * rows_used)
         """Of rounds that everyone takes part in."""
+        self._tiers, cohorts, batches = None, self.estimator.cohorts, self.estimator.batches
+        if plan.privacy and plan.privacy.secret_cohort and not cohorts.everyone:
+            needs = batches.sizes, batches.longest, self.estimator.local_steps
+            spare = int(self._hosted.spare(stack.runs, stack.runs) / cohorts.rate)
+            sizes, rows_each, steps = (each[clients.start : clients.stop] for each in needs)
+            self._tiers = Tiers.of(sizes, rows_each, steps, spare)
 
     def answer(self, round: int, w: NDArray[Any], members: Ints | None) -> NDArray[Any]:
         """[runs, d]: the weighted sum of the messages of `members[runs, m]`, or of everyone."""
@@ -147,12 +155,12 @@ class Block:
         shape = (runs, cohort.clients.shape[1])
         clients, present = (np.broadcast_to(a, shape) for a in (cohort.clients, cohort.present))
         training = LocalTraining(
-            self.stack, self._hosted, streams, clients, present, self._firsts(clients)
+            self.stack, self._hosted, streams, clients, present, self._firsts(clients), cohort.tiers
         )
         noise = None
         if noisy and self._noisy_steps:
             noise = self.estimator.stages[0].perturbation, np.broadcast_to(cohort.scales[0], shape)
-        for units in self._hosted.chunks(training.lengths, runs, runs, vectors=2):
+        for units in self._hosted.chunks(training.lengths, runs, runs, 2, cohort.tiers):
             into.add(training.updates(w, units, clip, noise), units)
 
     def _firsts(self, clients: Ints) -> Ints:
@@ -165,16 +173,19 @@ class Block:
         return replace(self._cohort(members), everyone=True)
 
     def _cohort(self, members: Ints) -> Cohort:
+        tiers = None
+        if self._by_message:  # Largest first, so that neighbours need little padding.
+            sizes = self.estimator.batches.sizes[members] * (members != ABSENT)
+            members = np.take_along_axis(members, np.argsort(-sizes, 1, kind="stable"), 1)
+        if self._tiers:
+            members, tiers = self._tiers.align(members, self.clients.start)
         present = members != ABSENT
         clients = np.where(present, members, self.clients.start)
-        if self._by_message:  # Largest first, so that neighbours need little padding.
-            order = np.argsort(-self.estimator.batches.sizes[clients] * present, 1, kind="stable")
-            clients, present = (np.take_along_axis(a, order, 1) for a in (clients, present))
         shares = self.estimator.cohorts.weights[clients] * present
         scales = [table[self._plan_of_run, clients] for table in self._scales]
         variance = sum(np.square(shares * scales[i]).sum(1, keepdims=True) for i in self._stages)
         deviation = self._tensor(np.atleast_2d(np.sqrt(variance)))
-        return Cohort(clients, present, shares, scales, deviation)
+        return Cohort(clients, present, shares, scales, deviation, tiers)
 
     def _select(self, cohort: Cohort, rounds: range) -> list[Selection]:
         stream, clients = self._streams(rounds.start)("batch", len(rounds)), cohort.clients
@@ -208,7 +219,8 @@ class Block:
         hosted, runs, groups = self._hosted, self.stack.runs, len(cohort.clients)
         means = 1 / self.estimator.batches.divisors[cohort.clients]
         if self._by_message:
-            yield from hosted.units(selection, means, runs, 1 if self._noise_on_sum else 3)
+            vectors = 1 if self._noise_on_sum else 3
+            yield from hosted.units(selection, means, runs, vectors, cohort.tiers)
             return
         # Only the sum is wanted, so no row needs to know its client, and nothing is padded.
         values, used = cohort.shares * means, int(selection.counts.sum(axis=1).max())

@@ -15,11 +15,11 @@ from fedgd.data.federation import Rows
 from fedgd.models import gradient_backend
 from fedgd.models.base import Batch, Gradients, find_device
 from fedgd.models.copies import Copies, Parts
-from fedgd.models.forms import gram
 from fedgd.models.linear import Design, Linear
 from fedgd.models.precision import full_precision
 from fedgd.node.allocator import keep_freed_memory
 from fedgd.node.layout import Selection, bundles, chunks, envelope, rounded
+from fedgd.node.tiers import Tiers
 from fedgd.planning import Plan
 from fedgd.randomness import Floats, Ints, Stream
 
@@ -81,6 +81,7 @@ class Hosted:
             self._backend.takes_stretches
             and plan.estimator.message_clip < math.inf
             and plan.estimator.record_clip == math.inf
+            and not plan.scenario.clients.trains_locally
         )
         """Whether units of several lengths share a call."""
         on_cpu = self.device.type == "cpu"
@@ -92,17 +93,18 @@ class Hosted:
         keep_freed_memory()
 
     def _grams(self, sizes: Ints) -> Tensor | None:
-        """`Batch.gram` for the clients with so few rows that it adds half to their memory."""
+        """`Batch.gram` for the clients with so few rows that it adds a quarter to their memory."""
         small = np.flatnonzero(4 * sizes <= self._features)
         if not len(small):
             return None
         x = self._rows.x[0, 0].flatten(1)
-        table = x.new_zeros(len(x), int(sizes[small].max()), dtype=torch.float64)
+        table = x.new_zeros(len(x), int(sizes[small].max()))
         small = small[np.argsort(-sizes[small], kind="stable")]
         for part in chunks(sizes[small], self.limit(1, 1), 0, spare=0):
             size = int(sizes[small[part.start]])
             rows = torch.from_numpy(self.starts[small[part], None] + np.arange(size)).to(x.device)
-            table[rows, :size] = gram(x[rows][None])[0]
+            own = x[rows]
+            table[rows, :size] = own @ own.mT
         return table[None, None]
 
     def compute[Result](self, work: Callable[[], Result]) -> Result:
@@ -122,28 +124,31 @@ class Hosted:
         """In rows: the memory of so many vectors of size d."""
         return vectors * runs * self.model.size * self.limit(runs, groups) // self._chunk_floats
 
-    def chunks(
-        self, lengths: Ints, runs: int, groups: int, vectors: int, call: float = 1
-    ) -> Iterator[slice]:
-        """Stretches of units of these lengths, if each also needs so many vectors of size d.
-
-        One more stretch costs this share of a `call` to the model.
-        """
+    def spare(self, runs: int, groups: int) -> int:
+        """How many rows of padding cost as much as one more stretch of units."""
         row_cost = runs * self._row_cost + groups * self._features * _MOVE
-        spare = int(call * self.model.flops_per_call / row_cost)
-        unit_cost = self._unit_cost(runs, groups, vectors)
-        return chunks(np.maximum(lengths, 1), self.limit(runs, groups), unit_cost, spare)
+        return int((_STRETCH if self._joins else 1) * self.model.flops_per_call / row_cost)
+
+    def chunks(
+        self, lengths: Ints, runs: int, groups: int, vectors: int, tiers: Tiers | None
+    ) -> Iterator[slice]:
+        """Stretches of units of these lengths, if each also needs so many vectors of size d."""
+        costs = self._unit_cost(runs, groups, vectors), self.spare(runs, groups)
+        numbers = tiers.number if tiers else None
+        return chunks(np.maximum(lengths, 1), self.limit(runs, groups), *costs, numbers)
 
     def units(
-        self, selection: Selection, values: Floats, runs: int, vectors: int
+        self, selection: Selection, values: Floats, runs: int, vectors: int, tiers: Tiers | None
     ) -> Iterator[tuple[slice, Iterable[Piece]]]:
         """The selection's units a chunk at a time, and their rows, which weigh their values."""
-        lengths, groups = np.maximum(envelope(selection.counts), 1), len(selection.counts)
-        call, limit = (_STRETCH, self.limit(runs, groups)) if self._joins else (1, 0)
-        stretches = self.chunks(lengths, runs, groups, vectors, call)
+        lengths = tiers.rows if tiers else np.maximum(envelope(selection.counts), 1)
+        groups = len(selection.counts)
+        stretches = self.chunks(lengths, runs, groups, vectors, tiers)
         costs = lengths + self._unit_cost(runs, groups, vectors)
-        for bundle in bundles(stretches, costs, limit):
-            parts = [selection.padded(values, units) for units in bundle]
+        for bundle in bundles(stretches, costs, self.limit(runs, groups) if self._joins else 0):
+            parts = [
+                selection.padded(values, u, tiers.rows[u.start] if tiers else 1) for u in bundle
+            ]
             pieces = self.pieces(*parts[0], runs) if len(parts) == 1 else [self._joined(parts)]
             yield slice(bundle[0].start, bundle[-1].stop), pieces
 

@@ -10,18 +10,24 @@ from fedgd.gradient.batches import Picks
 from fedgd.randomness import Floats, Ints
 
 
-def chunks(lengths: Ints, limit: int, unit_cost: int, spare: int) -> Iterator[slice]:
+def chunks(
+    lengths: Ints, limit: int, unit_cost: int, spare: int, tiers: Ints | None = None
+) -> Iterator[slice]:
     """Stretches of units, whose `lengths` do not rise. Each is padded to the length of its first.
 
     A chunk costs at most `limit` rows, unless one unit does, and a unit costs `unit_cost` more than
     its rows. A chunk ends before its padding passes `spare`, which is what one more chunk costs.
+    If the units have `tiers`, which never fall, it ends with its tier instead.
     """
     first = 0
     while first < len(lengths):
         length = int(lengths[first])
         most = max(1, limit // (length + unit_cost))
-        padding = np.cumsum(length - lengths[first : first + 2 * most])
-        alike = int(np.searchsorted(padding, spare, side="right"))
+        near = slice(first, first + 2 * most)
+        if tiers is None:
+            alike = int(np.searchsorted(np.cumsum(length - lengths[near]), spare, side="right"))
+        else:
+            alike = int(np.searchsorted(tiers[near], tiers[first], side="right"))
         # Two halves, rather than a full chunk and a small one.
         count = most if alike == 2 * most else alike if alike <= most else -(-alike // 2)
         yield slice(first, first + count)
@@ -71,13 +77,13 @@ class Selection:
         counts, starts = (values.reshape(firsts.shape) for values in picks[:2])
         return cls(counts * present, firsts, starts, picks.positions)
 
-    def padded(self, values: Floats, units: slice = slice(None)) -> tuple[Ints, Floats]:
+    def padded(self, values: Floats, units: slice, least: int) -> tuple[Ints, Floats]:
         """rows[groups, units, rows], and for each its unit's value, or 0 where it only pads.
 
-        A unit is padded with a row of its own, so no client's rows can spoil another's message.
+        A unit has at `least` so many rows. It is padded with one of its own, never another's.
         """
         counts = self.counts[:, units, None]
-        within = np.arange(max(1, int(counts.max())))
+        within = np.arange(max(least, int(counts.max())))
         real = within < counts
         own = self.positions.take(self.starts[:, units, None] + within, mode="clip")
         return self.firsts[:, units, None] + own * real, values[:, units, None] * real

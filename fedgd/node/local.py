@@ -13,6 +13,7 @@ from fedgd.models.vectors import Vectors
 from fedgd.node.hosted import Clip, Hosted
 from fedgd.node.layout import Selection, envelope
 from fedgd.node.summing import gathered
+from fedgd.node.tiers import Tiers
 from fedgd.randomness import Floats, Ints, Stream, Streams
 from fedgd.rounds.stack import Stack
 
@@ -48,15 +49,17 @@ class LocalTraining:
         clients: Ints,
         present: Ints,
         firsts: Ints,
+        tiers: Tiers | None,
     ) -> None:
         """`clients`, `present` and `firsts` are [runs, units], with the largest clients first."""
         estimator, self._hosted, self._streams = stack.first.estimator, hosted, streams
         self._runs, self._firsts = len(clients), firsts.T.ravel()
         steps = estimator.local_steps[clients] * present
         self._longest, self._steps = envelope(steps), steps.T.ravel()
-        self.lengths = envelope(estimator.batches.divisors[clients] * present)
+        self._tiers, divisors = tiers, estimator.batches.divisors[clients]
+        self.lengths = tiers.rows if tiers else envelope(divisors * present)
         """[units]: about how many rows a step takes."""
-        rows = 1 if estimator.batches.full else estimator.batches.divisors[clients]
+        rows = 1 if estimator.batches.full else divisors
         drawn = int((steps * rows).sum())
         if drawn > MAX_DRAWN_ROWS:
             raise InputError(
@@ -88,6 +91,7 @@ class LocalTraining:
         """
         hosted, runs, longest = self._hosted, self._runs, self._longest[units]
         copies = hosted.copies(w, len(longest))
+        least = self._tiers.rows[units.start] if self._tiers else 1
         for step in range(int(longest[0])):
             live = int((longest > step).sum())
             trainees = slice(units.start * runs, (units.start + live) * runs)
@@ -95,11 +99,13 @@ class LocalTraining:
             visit = np.where(active, self._first_visit[trainees] + step, 0)
             size, l2, proximal = np.tile(self._settings, live)
             rate = size * active
-            rows, weights = self._batches(visit, active, self._firsts[trainees], -rate)
+            rows, weights = self._batches(visit, active, self._firsts[trainees], -rate, least)
             each = clip and replace(clip, bound=clip.bound.expand(runs, 1).repeat(live, 1))
             keys = None if self._keys is None else self._keys[visit]
             pieces = hosted.pieces(rows, weights, len(rate))
             steps = gathered(partial(hosted.gradients, copies.first(len(rate)), each, keys), pieces)
+            if not active.all():  # Weights of 0 would not hold back a row that overflows.
+                steps = steps.erasing(hosted.tensor(active)[:, None])
             if noise is not None:
                 # Added to a large w on its own, the noise could be rounded away and the step not.
                 perturbation, scales = noise
@@ -113,13 +119,15 @@ class LocalTraining:
                 copies.pull(*(hosted.tensor(rate * pull)[:, None] for pull in (l2, proximal)))
             copies.add(steps)
             del steps  # It holds the step's working memory.
+        if self._tiers:
+            copies.rest(int(longest[0]), int(self._tiers.steps[units.start]))
         return copies.changes()
 
     def _batches(
-        self, visit: Ints, active: Ints, firsts: Ints, rate: Floats
+        self, visit: Ints, active: Ints, firsts: Ints, rate: Floats, least: int
     ) -> tuple[Ints, Floats]:
         """Each trainee is a group with one unit, whose rows weigh `rate` over its divisor."""
         counts, starts, positions = self._visits
         picks = Picks(counts[visit], starts[visit], positions)
         selection = Selection.of(picks, active[:, None], firsts[:, None])
-        return selection.padded((rate / self._divisors[visit])[:, None])
+        return selection.padded((rate / self._divisors[visit])[:, None], slice(None), least)

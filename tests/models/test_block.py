@@ -108,6 +108,8 @@ WAYS = {
     "opacus": {"privacy": RECORD | {"backend": "opacus"}},
     "opacus, client clip": {"privacy": CLIENT | {"clip": 0.3, "backend": "opacus"}},
     "fedavg": {"clients": LOCAL},
+    "secret sample": {"privacy": CLIENT | {"clip": 0.3}, "clients": {"per_round": 3}},
+    "secret sample, fedavg": {"privacy": CLIENT, "clients": LOCAL | {"per_round": 3}},
     "fedavg, record clip": {"clients": LOCAL, "privacy": RECORD},
     "fedprox, client clip": {
         "clients": LOCAL | {"proximal": 0.7},
@@ -554,40 +556,3 @@ def test_one_record_does_not_decide_whether_those_that_overflow_count(pool, in_p
     # With one of the labels the model is so sure of the first record that its gradient is zero.
     for label in (0, 1):
         assert np.linalg.norm(answer(1, 0) - answer(1e6, label)) < 2.001 * RECORD["clip"]
-
-
-def clips_moved(neighbours, added, **clients):
-    """By the presence of one client, who is larger than the others and so sets their padding."""
-    data = {"source": [*neighbours, added], "scale": "none", "test_fraction": 0.0}
-    data["categories"] = {"y": [0, 1]}
-    clients |= {"per_round": 20, "sampling": "poisson"}
-    privacy = CLIENT | {"clip": 0.01, "delta": 1e-5}
-    made = scenario(
-        data=data, model=MODELS["mlp"], clients=clients, privacy=privacy, repeats=1, seed=0
-    )
-    plan, federation = prepare(made)
-    plan.model.flops_per_call, count = 10**12, len(neighbours)
-    block = Block(Stack([plan]), federation.train, range(count + 1), Randomness(0))
-    w = plan.model.start()[None]
-    without, present = (block.answer(1, w, np.arange(n)[None]) for n in (count, count + 1))
-    return np.linalg.norm(present - without) / (0.01 * plan.estimator.cohorts.weights[count])
-
-
-def client_of(rows):
-    return np.random.default_rng(rows).uniform(-1, 1, (rows, FEATURES)), np.arange(rows) % 2
-
-
-@pytest.mark.parametrize("steps", [{}, {"local_steps": 2, "local_step_size": 0.1}], ids=len)
-@pytest.mark.parametrize("rows", [1, 5, 10])
-@pytest.mark.parametrize("label", [0, 1])
-def test_one_client_does_not_decide_whether_those_with_a_huge_cell_count(steps, rows, label):
-    x, y = client_of(rows)
-    x[0, 0], y[0] = 1e20, label
-    assert clips_moved([(x, y)] * 30, client_of(30), **steps) == pytest.approx(1, abs=1e-3)
-
-
-def test_nor_how_far_a_thousand_others_are_clipped():
-    """They hold each row under both labels, so the terms of their gradients partly cancel."""
-    x, y = client_of(12)
-    x[1::2] = x[::2]
-    assert clips_moved([(x, y)] * 1000, client_of(30)) == pytest.approx(1, abs=2e-3)

@@ -49,13 +49,11 @@ def convolution(
             return convolving.convolve(given, window, matrix, site.bias)
 
         def gradients(g: Tensor) -> Forms:
-            each, shape = site.by_owner(g), (weight[0].numel(), outputs)
-            if grams_are_cheaper(each.shape[2], *shape):
+            each = site.by_owner(g)
+            if grams_are_cheaper(each.shape[2], weight[0].numel(), outputs):
                 return of_patches(Outer(site.by_owner(patches(given)), each)), site.summed(g)
             owned = (t.view(len(t) * site.owners, -1, *t.shape[2:]) for t in (given, g))
-            # It skips 0·∞ and Grams do not, so the padding must never choose between the two.
-            only_way = not grams_are_cheaper(g.shape[2], *shape)
-            if only_way and convolving.is_sparse(window, channels, site.density):
+            if convolving.is_sparse(window, channels, site.density):
                 found = convolving.sparse_filters_gradient(window, *owned)
                 return of_patches(Dense(found.view(len(g), site.owners, -1))), site.summed(g)
             of_filters, of_bias = (

@@ -106,7 +106,7 @@ class _Census(LayerMode):
                 patches = places * inputs if convolves else 0
                 self.patches += patches
                 by_grams = grams_are_cheaper(each, inputs, len(layer.weight))
-                floats = patches // _ROWS + 4 * each**2 if by_grams else layer.weight.numel()
+                floats = patches // _ROWS + 2 * each**2 if by_grams else layer.weight.numel()
                 self.for_norms += floats if self.layout.name_of(layer.weight) else 0
             bias = layer.bias
             own_bias = bias is None or isinstance(bias, nn.Parameter)
