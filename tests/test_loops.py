@@ -106,6 +106,19 @@ def test_skipping_zeros_changes_no_convolution(channels, outputs):
     assert all(map(torch.equal, got, results(), strict=True))
 
 
+@pytest.mark.parametrize("bad", [math.nan, math.inf])
+@pytest.mark.parametrize("place", [(0, 0), (70, 33), (199, 199)])
+def test_nor_does_it_hide_a_number_that_is_not_finite_beside_a_zero(bad, place):
+    a, b = thinned(whole(1, 200, 200), 0.03), whole(1, 200, 200, seed=1)
+    a[0, place[0]], a[0, :, place[0]], b[0, *place] = 0, 0, bad
+    left, plain = multiplying.plain(a), multiplying.plain
+    with loops.skipping_zeros():
+        products = [multiplying.times(left, right) for right in (b, b.mT.contiguous().mT)]
+        products.append(multiplying.summed(left, plain(b))[0].sum(1))
+    for got, want in zip(products, (a @ b, a @ b, a.mT @ b), strict=True):
+        torch.testing.assert_close(got, want, equal_nan=True)
+
+
 sides = st.sampled_from([1, 5, 16, 17, 64, 65, 130, 161, 200, 400])
 
 
@@ -175,14 +188,15 @@ def test_a_long_sum_of_equal_records_does_not_drift(skipping):
 
 @pytest.mark.parametrize("skipping", [False, True])
 def test_zeros_are_skipped_only_where_that_was_allowed(skipping):
-    """Zero times infinity shows whether a term was taken."""
-    table, matrix = thinned(whole(300, 128), 0.1), whole(1, 128, 64)
-    table[:, 7], table[9], matrix[0, 7] = 0, 0, math.inf
-    rows, g = Picked(table, torch.arange(300)[None]), whole(1, 300, 64)
-    g[0, 9] = math.inf
+    """Skipping adds up 64 terms at a time, so it keeps two ones that tiles lose beside 2²⁴."""
+    table, terms = torch.zeros(4096, 128), torch.zeros(128)
+    terms[[0, 64, 65]] = torch.tensor([2.0**24, 1, 1])
+    table[3], table[:128, 9] = terms, terms
+    rows = Picked(table, torch.arange(4096)[None])
     with zeros_skipped(skipping):
-        for result in (dense.affine(rows, matrix), dense.outer_sums(rows, g, None)):
-            assert (result.isfinite() == skipping).all()
+        assert (dense.affine(rows, torch.ones(1, 128, 64))[0, 3] == 2**24 + 2 * skipping).all()
+        sums = dense.outer_sums(rows, torch.ones(1, 4096, 64), None)
+    assert (sums[0, :, 9] == 2**24 + 2 * skipping).all()
 
 
 @pytest.mark.parametrize("skipping", [False, True])

@@ -39,8 +39,7 @@ def parameters_gradients(window: Window, images: Tensor, g: Tensor) -> list[Tens
 def is_sparse(window: Window, channels: int, density: float) -> bool:
     """Whether `sparse_filters_gradient` is faster, where at most this share of g is not zero.
 
-    The share must not be read off g: the ways differ for a record that overflows, so one record
-    would decide whether the others count.
+    The share is not read off g, so that no record chooses the way for the others.
     """
     adjacent = channels * (window.size[-1] if window.dilation[-1] == 1 else 1)
     wide = adjacent >= _FEWEST_ADJACENT and channels * math.prod(window.size) >= _FEWEST_ENTRIES

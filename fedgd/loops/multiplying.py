@@ -13,7 +13,18 @@ from torch import Tensor
 
 from fedgd.loops import MAY_SKIP_ZEROS
 from fedgd.loops.blocks import AHEAD, PANEL, PANELS, ROWS, TERMS, Block, by_tiles, put
-from fedgd.loops.lanes import PAGE, WIDTH, after, every, fetch, load, scratch, store, transpose
+from fedgd.loops.lanes import (
+    PAGE,
+    WIDTH,
+    after,
+    every,
+    fetch,
+    load,
+    scratch,
+    store,
+    total,
+    transpose,
+)
 from fedgd.loops.skipping import by_lines, worth_skipping
 from fedgd.loops.threads import helper, run, share
 
@@ -89,8 +100,11 @@ def offsets(axis: Any, first: int, end: int, into: Any, room: int) -> None:
 
 @helper
 def _pack(p: Any, first: int, rows: Any, count: int, column: int, width: int, panel: Any) -> Any:
-    """Copy so many of b's terms into the panel, and give their sum. `first` counts all stacks'."""
-    total = every(0)
+    """Copy so many of b's terms into the panel, and give their sum. `first` counts all stacks'.
+
+    If b is turned, that sum is not by column.
+    """
+    sums = every(0)
     if p.turned:
         stack, term = divmod(first, p.a.short.length)
         b = after(p.b, (stack * p.columns + column) * p.a.short.length + term)
@@ -98,17 +112,19 @@ def _pack(p: Any, first: int, rows: Any, count: int, column: int, width: int, pa
             square = after(panel, k * WIDTH)
             for j in range(WIDTH):  # Lanes past the width repeat the last, and are not stored.
                 at = min(j, width - 1) * p.a.short.length + k
-                store(square, j * WIDTH, WIDTH, load(b, at, count - k))
+                values = load(b, at, count - k)
+                store(square, j * WIDTH, WIDTH, values)
+                sums += values
             transpose(square)
-        return total
+        return sums
     for k in range(count):
         values = load(p.b, rows[k] + column, width)
         fetch(p.b, rows[k] + column + PAGE)
         if p.weighted:
             values = values * every(p.weights[first + k])
         store(panel, k * WIDTH, WIDTH, values)
-        total += values
-    return total
+        sums += values
+    return sums
 
 
 @helper
@@ -141,11 +157,15 @@ def _multiply(jobs: Any) -> None:
                 offsets(term_axis, term, right, terms, _TERMS_KNOWN)
                 in_b = term if p.summed else stack * right + term
                 offsets(p.b_rows, in_b, in_b + depth, b_rows, depth)
+                all_sums = every(0)
                 for j in range(many):
                     column, width = pieces[3 * j], pieces[3 * j + 2]
                     sums = _pack(p, in_b, b_rows, depth, column, width, after(panels, j * PANEL))
+                    all_sums += sums
                     if p.summed:
                         put(start, pieces[3 * j + 1], width, sums, adding)
+                # Zero times infinity is NaN by any other way, and that erases a gradient.
+                skipping = p.skipping and math.isfinite(total(all_sums))
                 for row in range(top, bottom, ROWS):
                     height = min(ROWS, bottom - row)
                     offsets(row_axis, row, bottom, a_rows, height + AHEAD)
@@ -155,7 +175,7 @@ def _multiply(jobs: Any) -> None:
                         a.values, a_rows, height, terms, depth, panels, pieces, many,
                         c, c_rows, start, starting, adding, p.summed, a.scattered,
                     )  # fmt: skip
-                    if p.skipping and worth_skipping(block):
+                    if skipping and worth_skipping(block):
                         by_lines(block)
                     else:
                         by_tiles(block)

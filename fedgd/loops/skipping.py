@@ -1,7 +1,7 @@
 """The way through a block whose left side has many zeros: after ReLU or pooling, or in the data.
 
 Each row has a mask of its terms that are not zero, and takes only those, on four panels at once.
-So zero times infinity is zero here, where tiles give NaN.
+So the right side must be finite.
 """
 
 from typing import Any
