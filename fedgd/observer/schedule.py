@@ -9,6 +9,8 @@ from fedgd.randomness import Ints
 
 MAX_LOOKS = 60
 SHARE_OF_TIME = 0.12
+SECONDS_FOR_A_PLOT = 0.07
+"""Even a short run spends about so much on looks."""
 STRETCH = 1.25
 """Each stretch of rounds that one iterate stands for ends this many times later than the last."""
 
@@ -57,7 +59,7 @@ def _affordable_looks(plan: Plan, rows: int) -> int:
     used = float(estimator.batches.divisors @ estimator.local_steps) * estimator.cohorts.rate
     round_seconds = 2e-4 + used * plan.repeats * plan.model.flops_per_row / 1e11
     look = _look_seconds(plan, rows)
-    enough_for_a_plot = 14 if look < 0.005 else 0
+    enough_for_a_plot = min(14, int(SECONDS_FOR_A_PLOT / look))
     return min(
         max(int(SHARE_OF_TIME * plan.rounds * round_seconds / look), enough_for_a_plot), MAX_LOOKS
     )

@@ -197,3 +197,9 @@ def test_server_optimizers_are_torchs(name, make):
 def test_the_benchmarks_train(name, accuracy):
     summary = fedgd.run(BENCHMARKS / f"{name}.toml", {"seed": 0}).summary
     assert summary["final"]["test_accuracy"] > accuracy
+
+
+def test_a_short_run_of_a_small_network_has_more_than_one_point_to_plot():
+    scenario = {"rounds": 30, "repeats": 3, "data": {"source": "digits"}, "model": {"name": "mlp"}}
+    changes = {"clients.count": 200, "clients.per_round": 40, "server.step": 0.1}
+    assert np.isfinite(fedgd.run(scenario, changes).history["objective"]).sum() >= 4
